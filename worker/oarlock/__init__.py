@@ -1,0 +1,1 @@
+"""Oarlock: a distributed multi-GPU inference worker for language models."""

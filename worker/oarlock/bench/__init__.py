@@ -1,0 +1,1 @@
+"""Times a server through the gRPC client."""

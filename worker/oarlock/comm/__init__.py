@@ -1,0 +1,1 @@
+"""How processes talk: message channels, and collectives between ranks."""

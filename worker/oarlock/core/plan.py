@@ -1,0 +1,66 @@
+"""One step's work as the scheduler hands it to every rank's runner, and what comes back.
+
+Each running request has a *slot* on the device, which holds its tokens, its length, its page table and its sampling
+state. A sampled token is appended there by the device, so the next step can be planned before the host has seen it.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from oarlock.core.requests import Sampling
+
+PAGE_TOKENS = 16
+CONTINUE = -1  # As a row's start: go on from the slot's length on the device.
+
+
+class Admission(Struct, frozen=True, array_like=True):
+    """Fills a slot. After a preemption, token_ids runs past prompt_tokens into the output so far."""
+
+    slot: int
+    token_ids: list[int]
+    prompt_tokens: int
+    sampling: Sampling
+    score: bool = False
+
+
+class PageGrant(Struct, frozen=True, array_like=True):
+    """Sets a slot's page table from entry `index` on."""
+
+    slot: int
+    index: int
+    pages: list[int]
+
+
+class Row(Struct, frozen=True, array_like=True):
+    """Computes `count` of a slot's tokens from position `start`; the last `logits` of them yield a token each."""
+
+    slot: int
+    start: int
+    count: int
+    logits: int
+
+
+class StepPlan(Struct, frozen=True, array_like=True):
+    """Applied in the order of its fields. A slot has at most one row."""
+
+    admissions: list[Admission]
+    grants: list[PageGrant]
+    rows: list[Row]
+
+
+class StepResult(NamedTuple):
+    """One entry for each position that had logits, in the order of the plan's rows."""
+
+    token_ids: list[int]  # Sampled, or for a scored slot its next token. -1 where the logits were not finite.
+    logprobs: list[float]  # Meaningful only where the slot asked for logprobs or is scored.
+    top_logprobs: dict[int, list[tuple[int, float]]]  # By entry, for those whose slot asked for one or more.
+
+
+class StepLimits(Struct, frozen=True):
+    """What the runner's buffers were sized for. No plan may exceed it."""
+
+    slots: int
+    tokens: int  # In a step; at least `slots`.
+    logits: int  # In a step; at least `slots`.
+    max_context: int

@@ -1,0 +1,47 @@
+"""A request as a replica sees it: token ids in, token ids out. The driver has already checked every value."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_TOP_LOGPROBS = 20
+GREEDY_BELOW = 1e-5  # Dividing float32 logits by a smaller temperature leaves no room for noise.
+
+Finish = Literal["stop", "length", "non_finite"]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """Applied in this order: logit bias, penalties, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0, or the vocabulary's size and above, keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # Unsigned, 64 bits. The driver draws one for an unseeded call, so that ranks agree.
+    repetition_penalty: float = 1.0  # On tokens in the prompt or the output.
+    presence_penalty: float = 0.0  # On tokens in the output, as is the next.
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None  # How many likeliest tokens to list beside the chosen one's logprob.
+
+
+class Request(Struct, frozen=True, tag=True):
+    """Generate up to max_tokens after token_ids or, with `score`, rate each of token_ids after the first."""
+
+    id: int
+    token_ids: list[int]
+    max_tokens: int = 0
+    sampling: Sampling = Sampling()
+    stop_token_ids: frozenset[int] = frozenset()  # End-of-sequence ids included. The one that matches is output.
+    score: bool = False
+
+
+class Output(Struct, array_like=True):
+    """What one step added to one request. Logprobs are the model's own, before bias, penalties and temperature."""
+
+    id: int
+    token_ids: list[int]
+    logprobs: list[float] | None = None
+    top_logprobs: list[list[tuple[int, float]]] | None = None
+    finish: Finish | None = None
+    cached_tokens: int = 0  # Prompt tokens that came from the prefix cache; set in a request's first output.

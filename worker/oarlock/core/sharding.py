@@ -1,0 +1,62 @@
+"""Which heads, MLP columns and vocabulary rows each rank holds. Splits may be uneven."""
+
+from dataclasses import dataclass
+
+from oarlock.core.errors import StartupError
+from oarlock.core.spec import AttentionSpec, ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class HeadShard:
+    """A rank's query heads, and the KV heads they read. A KV head at either end may serve other ranks too."""
+
+    queries: range
+    group: int  # Query heads to a KV head, in the whole model.
+
+    @property
+    def kv(self) -> range:
+        return range(self.queries.start // self.group, (self.queries.stop - 1) // self.group + 1)
+
+    @property
+    def skew(self) -> int:
+        """Local query head h reads local KV head (h + skew) // group."""
+        return self.queries.start % self.group
+
+    def even_runs(self) -> list[tuple[slice, slice]]:
+        """Local (query heads, KV heads) runs within which every KV head serves equally many query heads."""
+        runs: list[tuple[slice, slice]] = []
+        previous_size = 0
+        for kv in range(len(self.kv)):
+            start = max(kv * self.group - self.skew, 0)
+            stop = min((kv + 1) * self.group - self.skew, len(self.queries))
+            first_query, first_kv = (s.start for s in runs.pop()) if stop - start == previous_size else (start, kv)
+            runs.append((slice(first_query, stop), slice(first_kv, kv + 1)))
+            previous_size = stop - start
+        return runs
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    rank: int = 0
+    ranks: int = 1
+
+    def heads(self, spec: AttentionSpec) -> HeadShard:
+        return HeadShard(self._share(spec.query_heads, unit=1), spec.query_heads // spec.kv_heads)
+
+    def width(self, total: int) -> range:
+        """This rank's part of an MLP or the vocabulary, cut at a usual quantization group where there are enough."""
+        return self._share(total, unit=128 if total >= 128 * self.ranks else 8)
+
+    def _share(self, total: int, unit: int) -> range:
+        each, extra = divmod(-(-total // unit), self.ranks)
+        start, stop = (min((rank * each + min(rank, extra)) * unit, total) for rank in (self.rank, self.rank + 1))
+        return range(start, stop)
+
+
+def check_rank_count(spec: ModelSpec, ranks: int) -> None:
+    heads = min(layer.attention.query_heads for layer in spec.layers)
+    if ranks > heads:
+        raise StartupError(f"--gpus {ranks} exceeds the model's {heads} query heads")
+    narrowest = min(spec.vocab_size, *(layer.mlp.intermediate for layer in spec.layers))
+    if not Shard(ranks - 1, ranks).width(narrowest):
+        raise StartupError(f"--gpus {ranks} is too many for an MLP or vocabulary of width {narrowest}")

@@ -1,0 +1,1 @@
+"""A rank's process: start-up, then the step loop."""

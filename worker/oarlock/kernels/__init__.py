@@ -1,0 +1,1 @@
+"""The operations a decoder needs, on two back ends: CUDA, and plain torch as its reference."""

@@ -1,0 +1,1 @@
+"""Decides which kernel runs each product, and how GPU memory is spent."""
