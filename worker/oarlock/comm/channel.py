@@ -1,0 +1,203 @@
+"""Typed messages between the processes of one server, over TCP.
+
+The side that connects first proves that it knows the secret. After that, each frame is a 4-byte length and one
+msgpack message, decoded only into the type that the receiver named.
+"""
+
+import asyncio
+import hashlib
+import hmac
+import selectors
+import socket
+import struct
+import time
+from typing import Any, Self
+
+from msgspec import msgpack
+
+Address = tuple[str, int]
+
+_LENGTH = struct.Struct("<I")
+_READ_BYTES = 1 << 18
+_PROOF_SECONDS = 10.0
+_encode = msgpack.Encoder().encode
+
+
+class ChannelClosed(Exception):
+    """The channel's other end is gone."""
+
+
+def _proof(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()  # The same length for any secret.
+
+
+def _frame(message: object) -> bytes:
+    body = _encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+class _Frames:
+    """Turns bytes, cut anywhere, back into messages."""
+
+    def __init__(self, receives: Any) -> None:
+        self._decode = msgpack.Decoder(receives).decode
+        self._pending = bytearray()
+
+    def feed(self, data: bytes | memoryview) -> list[Any]:
+        pending = self._pending
+        pending += data
+        messages = []
+        start = 0
+        while (body := start + _LENGTH.size) <= len(pending):
+            end = body + _LENGTH.unpack_from(pending, start)[0]
+            if end > len(pending):
+                break
+            messages.append(self._decode(pending[body:end]))
+            start = end
+        del pending[:start]
+        return messages
+
+
+class Channel:
+    """The blocking end of a channel."""
+
+    def __init__(self, connection: socket.socket, receives: Any) -> None:
+        connection.setblocking(True)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = connection
+        self._frames = _Frames(receives)
+        self._buffer = memoryview(bytearray(_READ_BYTES))
+
+    @classmethod
+    def connect(cls, address: Address, secret: bytes, receives: Any) -> Self:
+        connection = socket.create_connection(address)
+        connection.sendall(_proof(secret))
+        return cls(connection, receives)
+
+    def send(self, message: object) -> None:
+        try:
+            self._socket.sendall(_frame(message))
+        except ConnectionError as error:
+            raise ChannelClosed from error
+
+    def receive(self, wait: bool) -> list[Any]:
+        """Every complete message so far; with `wait`, at least one. Those sent before a close still arrive."""
+        messages: list[Any] = []
+        while True:
+            flags = 0 if wait and not messages else socket.MSG_DONTWAIT
+            try:
+                count = self._socket.recv_into(self._buffer, _READ_BYTES, flags)
+            except BlockingIOError:
+                return messages
+            except ConnectionError:
+                count = 0
+            if not count and not messages:
+                raise ChannelClosed
+            messages += self._frames.feed(self._buffer[:count])
+            if messages and count < _READ_BYTES:
+                return messages
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Listener:
+    """Accepts blocking channels. Proofs are read side by side, so a silent stranger delays no one."""
+
+    def __init__(self, secret: bytes, host: str = "127.0.0.1") -> None:
+        self._proof = _proof(secret)
+        self._socket = socket.create_server((host, 0))
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        self.address: Address = self._socket.getsockname()
+
+    def accept(self, receives: Any, timeout: float | None = None) -> Channel:
+        """The next peer that knows the secret, or TimeoutError."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while events := self._selector.select(None if deadline is None else deadline - time.monotonic()):
+            for key, _ in events:
+                if key.fileobj is self._socket:
+                    connection, _ = self._socket.accept()
+                    self._selector.register(connection, selectors.EVENT_READ, (connection, bytearray()))
+                elif self._read_proof(*key.data):
+                    return Channel(key.data[0], receives)
+        raise TimeoutError(f"no peer connected within {timeout} s")
+
+    def _read_proof(self, connection: socket.socket, proof: bytearray) -> bool:
+        try:
+            data = connection.recv(len(self._proof) - len(proof))
+        except ConnectionError:
+            data = b""
+        proof += data
+        if data and len(proof) < len(self._proof):
+            return False
+        self._selector.unregister(connection)
+        if hmac.compare_digest(proof, self._proof):
+            return True
+        connection.close()
+        return False
+
+    def close(self) -> None:
+        for key in (self._selector.get_map() or {}).values():
+            if key.data:
+                key.data[0].close()
+        self._selector.close()
+        self._socket.close()
+
+
+class AsyncChannel:
+    """The asyncio end of a channel. Sending only queues; a closed peer shows in `receive`."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, receives: Any) -> None:
+        self._reader = reader
+        self._writer = writer  # asyncio has already set TCP_NODELAY.
+        self._frames = _Frames(receives)
+
+    def send(self, message: object) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(_frame(message))
+
+    async def receive(self) -> list[Any]:
+        """Every complete message so far, and at least one."""
+        try:
+            while data := await self._reader.read(_READ_BYTES):
+                if messages := self._frames.feed(data):
+                    return messages
+        except ConnectionError as error:
+            raise ChannelClosed from error
+        raise ChannelClosed
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class AsyncListener:
+    """Accepts one asyncio channel."""
+
+    def __init__(self, secret: bytes, host: str = "127.0.0.1") -> None:
+        self._proof = _proof(secret)
+        self._socket = socket.create_server((host, 0))
+        self.address: Address = self._socket.getsockname()
+
+    async def accept(self, receives: Any) -> AsyncChannel:
+        """Waits for a peer that knows the secret, then stops listening."""
+        accepted: asyncio.Future[AsyncChannel] = asyncio.get_running_loop().create_future()
+
+        async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            try:
+                proof = await asyncio.wait_for(reader.readexactly(len(self._proof)), _PROOF_SECONDS)
+            except (OSError, EOFError):
+                proof = b""
+            if hmac.compare_digest(proof, self._proof) and not accepted.done():
+                accepted.set_result(AsyncChannel(reader, writer, receives))
+            else:
+                writer.close()
+
+        server = await asyncio.start_server(greet, sock=self._socket, limit=_READ_BYTES)
+        try:
+            return await accepted
+        finally:
+            server.close()
+
+    def close(self) -> None:
+        self._socket.close()
