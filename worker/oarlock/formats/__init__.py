@@ -1,0 +1,1 @@
+"""How weights are held in memory, whichever tool wrote them."""
