@@ -1,0 +1,1 @@
+"""Finds a checkpoint, and reads its configuration and each rank's part of its weights."""
