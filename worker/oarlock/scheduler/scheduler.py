@@ -1,0 +1,195 @@
+"""Continuous batching, first come, first served.
+
+A step is planned before the one ahead of it is committed. The device runs plans in order, so a slot or page that the
+host frees may go to the very next plan; what an earlier plan still computes for its old owner is dropped at commit.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from oarlock.core.plan import CONTINUE, PAGE_TOKENS, Admission, PageGrant, Row, StepLimits, StepPlan, StepResult
+from oarlock.core.requests import Output, Request
+from oarlock.scheduler.budget import PrefillBudget
+from oarlock.scheduler.pages import PagePool
+from oarlock.scheduler.sequence import NO_SLOT, Sequence, page_count
+
+_GROWTH_PAGES = 64  # At most this many are left free after a sequence's pages, so that they stay consecutive.
+
+
+class _Step(NamedTuple):
+    """Whom an uncommitted plan's results belong to."""
+
+    decodes: list[Sequence]
+    chunks: list[tuple[Sequence, Row]]  # Those with logits.
+
+
+class Scheduler:
+    def __init__(self, limits: StepLimits, pages: int, prefix_cache: bool, context_per_token: float) -> None:
+        self._limits = limits
+        self._prefix_cache = prefix_cache
+        self._context_per_token = context_per_token
+        self._pool = PagePool(pages)
+        self._free_slots = list(reversed(range(limits.slots)))
+        self._decode_rows = [Row(slot, CONTINUE, 1, 1) for slot in range(limits.slots)]
+        self._sequences: dict[int, Sequence] = {}
+        # Both oldest first, and every running sequence is older than every waiting one.
+        self._running: list[Sequence] = []
+        self._waiting: deque[Sequence] = deque()
+        self._prefilling: Sequence | None = None  # The youngest running one, until its last chunk is planned.
+        self._short_of_pages = False  # Saves matching a long prompt on every step that it waits.
+        self._uncommitted: deque[_Step] = deque()
+        self._committed = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._sequences and not self._uncommitted
+
+    @property
+    def used_pages(self) -> int:
+        return self._pool.size - self._pool.available
+
+    def submit(self, request: Request) -> None:
+        self._sequences[request.id] = sequence = Sequence(request)
+        self._waiting.append(sequence)
+
+    def cancel(self, request_id: int) -> None:
+        if sequence := self._sequences.get(request_id):
+            self._end(sequence)
+
+    def plan(self) -> StepPlan | None:
+        """The next step, or None if nothing can be launched until a commit or a new request."""
+        plan = StepPlan([], [], [])
+        decodes = self._plan_decodes(plan)
+        chunks = self._plan_prefill(plan) if self._prefilling or self._waiting else []
+        if not plan.rows:
+            return None
+        self._uncommitted.append(_Step(decodes, chunks))
+        return plan
+
+    def commit(self, result: StepResult) -> list[Output]:
+        """Takes the result of the oldest uncommitted plan."""
+        decodes, chunks = self._uncommitted.popleft()
+        self._committed += 1
+        outputs = [sequence.add_token(result, entry) for entry, sequence in enumerate(decodes) if not sequence.done]
+        entries = range(len(decodes))
+        for sequence, row in chunks:
+            entries = range(entries.stop, entries.stop + row.logits)
+            if not sequence.done and (output := self._commit_chunk(sequence, row, result, entries)):
+                outputs.append(output)
+        for output in outputs:
+            if output.finish:
+                sequence = self._sequences[output.id]
+                self._end(sequence)
+                if output.finish == "non_finite":
+                    self._pool.withdraw(sequence.digests)
+        return outputs
+
+    def _plan_decodes(self, plan: StepPlan) -> list[Sequence]:
+        decodes = []
+        for sequence in self._running:  # Preemption shortens this list from its end, which the loop allows.
+            if sequence is self._prefilling or sequence.planned == sequence.end:
+                continue
+            if sequence.planned % PAGE_TOKENS or self._grow(sequence, plan):
+                sequence.planned += 1
+                decodes.append(sequence)
+                plan.rows.append(self._decode_rows[sequence.slot])
+        return decodes
+
+    def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
+        """Grants one more page, unless the sequence is itself preempted for want of it."""
+        while not self._pool.available:
+            youngest = self._running[-1]
+            self._release(youngest)
+            youngest.resume_after = self._committed + len(self._uncommitted)
+            self._waiting.appendleft(youngest)
+            if youngest is sequence:
+                return False
+        held = len(sequence.pages)
+        pages = self._pool.take(1, sequence.pages[-1], _room(sequence, held + 1))
+        plan.grants.append(PageGrant(sequence.slot, held, pages))
+        sequence.pages += pages
+        return True
+
+    def _plan_prefill(self, plan: StepPlan) -> list[tuple[Sequence, Row]]:
+        budget = PrefillBudget(self._limits, self._context_per_token, len(plan.rows))
+        chunks = []
+        while sequence := self._prefilling or self._admit(plan, budget):
+            start, scored = sequence.planned, sequence.request.score
+            count = min(budget.fit(start, scored), sequence.prefill_end - start)
+            sequence.planned += count
+            last = sequence.planned == sequence.prefill_end
+            row = Row(sequence.slot, start, count, count if scored else int(last))
+            budget.spend(start, count, row.logits)
+            plan.rows.append(row)
+            if row.logits:
+                chunks.append((sequence, row))
+            self._prefilling = None if last else sequence
+            if not last:
+                break
+        return chunks
+
+    def _admit(self, plan: StepPlan, budget: PrefillBudget) -> Sequence | None:
+        """Starts the oldest waiting sequence if it can get a row. Passing over it would starve long prompts."""
+        if not self._waiting or not self._free_slots or self._short_of_pages:
+            return None
+        sequence = self._waiting[0]
+        request = sequence.request
+        if sequence.resume_after > self._committed:
+            return None
+        cached = self._pool.match(sequence.prefix_digests()) if self._prefix_cache and not request.score else []
+        start, total = len(cached) * PAGE_TOKENS, page_count(sequence.prefill_end)
+        if not budget.fit(start, request.score):
+            return None
+        # A spare page for each running sequence, or the newcomer would be preempted as soon as one of them grew.
+        pages = self._pool.acquire(cached, total - len(cached), _room(sequence, total), spare=len(self._running))
+        if pages is None:
+            self._short_of_pages = True
+            return None
+        self._running.append(self._waiting.popleft())
+        sequence.slot, sequence.pages, sequence.planned = self._free_slots.pop(), pages, start
+        sequence.cached_tokens = start
+        plan.admissions.append(
+            Admission(sequence.slot, sequence.tokens.copy(), sequence.prompt_tokens, request.sampling, request.score)
+        )
+        plan.grants.append(PageGrant(sequence.slot, 0, pages.copy()))
+        return sequence
+
+    def _commit_chunk(self, sequence: Sequence, row: Row, result: StepResult, entries: range) -> Output | None:
+        if sequence.request.score:
+            return sequence.add_scores(result, entries, row.start)
+        first = len(sequence.tokens) == sequence.prompt_tokens
+        output = sequence.add_token(result, entries.start)
+        if first:
+            output.cached_tokens = sequence.cached_tokens
+        if output.token_ids and sequence.slot != NO_SLOT:
+            sequence.finite = True
+            self._publish(sequence)
+        return output
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Every position before the last committed token was computed by a committed step."""
+        if self._prefix_cache and sequence.finite:
+            self._pool.publish(sequence.prefix_digests(), sequence.pages)
+        self._short_of_pages = False
+
+    def _release(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self._pool.release(sequence.pages)
+        self._free_slots.append(sequence.slot)
+        self._running.remove(sequence)
+        sequence.slot, sequence.pages, sequence.finite = NO_SLOT, [], False
+        if sequence is self._prefilling:
+            self._prefilling = None
+
+    def _end(self, sequence: Sequence) -> None:
+        if sequence.slot == NO_SLOT:
+            self._waiting.remove(sequence)
+            self._short_of_pages = False
+        else:
+            self._release(sequence)
+        sequence.done = True
+        del self._sequences[sequence.request.id]
+
+
+def _room(sequence: Sequence, held: int) -> int:
+    return min(page_count(sequence.end) - held, _GROWTH_PAGES)
