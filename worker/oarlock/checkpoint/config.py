@@ -66,6 +66,8 @@ def read_spec(folder: Path) -> ModelSpec:
 def read_config(folder: Path) -> tuple[ModelSpec, bool]:
     """The spec as config.json alone has it, and whether it names a dtype."""
     path = folder / "config.json"
+    if not path.exists() and (folder / "adapter_config.json").exists():
+        raise CheckpointError(f"{folder} holds an adapter, not a model")
     values, where = read_json(path), str(path)
     _check_architecture(values, where)
     refuse_features(values, _UNSUPPORTED, where)

@@ -49,6 +49,8 @@ def read_rope(config: dict[str, Any], head_dim: int, max_context: int, where: st
     kind = rope.rope_type or rope.type
     if kind not in _SCALINGS:
         raise unsupported(where, "rope_type", kind, _SCALINGS)
+    if kind == "default" and rope.factor not in (None, 1):
+        raise CheckpointError(f"{where}: {key} has a factor, but no rope_type that uses one")
     if rope.partial_rotary_factor not in (None, 1):
         raise unsupported(where, "partial_rotary_factor", rope.partial_rotary_factor, [1])
     if kind == "yarn" and rope.factor is None:
