@@ -1,0 +1,28 @@
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from oarlock.formats.dense import DenseWeight
+from tests.checkpoint.helpers import K_PROJ, check_slices, load_model, opened, whole
+from tests.support.checkpoints import TINY_LLAMA
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("weight_format", ["bf16", "int4"])
+def test_a_deep_random_model_has_ordinary_logits(tmp_path, weight_format, tied):
+    LlamaConfig(**TINY_LLAMA | {"num_hidden_layers": 16, "tie_word_embeddings": tied}).save_pretrained(tmp_path)
+    logits = load_model(tmp_path, weight_format)(torch.arange(16)[None]).logits
+    assert 1 < logits.std() < 2
+
+
+@pytest.mark.parametrize("weight_format", ["bf16", "int4"])
+def test_values_depend_on_the_name_alone(tmp_path, weight_format):
+    LlamaConfig().save_pretrained(tmp_path)
+    with opened(tmp_path, weight_format) as source, opened(tmp_path, weight_format) as other:
+        weight = whole(source, K_PROJ, (48, 384))
+        values = weight.dequantize(torch.float32)
+        check_slices(other, K_PROJ, values)
+        assert not torch.equal(whole(source, K_PROJ.replace("0", "1"), (48, 384)).dequantize(torch.float32), values)
+        assert isinstance(weight, DenseWeight) if weight_format == "bf16" else weight.group == 128
+        assert isinstance(whole(source, "lm_head", (48, 384)), DenseWeight)
+        assert not source.has(f"{K_PROJ}.bias")
