@@ -12,11 +12,15 @@ class FreeRuns:
         self._by_size: list[tuple[int, int]] = []  # (size, start), sorted.
         self._insert(0, pages)
 
+    def has_run(self, count: int, after: int | None, room: int) -> bool:
+        """Whether `take` would give one run, and where it starts a new one, all of its room."""
+        return self._follows(after, count) or (self.count > 0 and self._by_size[-1][0] >= count + room)
+
     def take(self, count: int, after: int | None, room: int) -> list[int]:
         """Follows page `after` if `count` pages are free there; else leaves up to `room` free pages to grow into."""
         pages: list[int] = []
         while missing := count - len(pages):
-            if after is not None and self._stop_of.get(after + 1, 0) > after + missing:
+            if after is not None and self._follows(after, missing):
                 start = first = after + 1
             else:
                 # From the far end of the longest run, since another sequence may be growing into its start.
@@ -39,6 +43,9 @@ class FreeRuns:
             if stop in self._stop_of:
                 stop = self._remove(stop)
             self._insert(start, stop)
+
+    def _follows(self, after: int | None, count: int) -> bool:
+        return after is not None and self._stop_of.get(after + 1, 0) > after + count
 
     def _insert(self, start: int, stop: int) -> None:
         if start < stop:

@@ -4,10 +4,14 @@ from collections import OrderedDict
 
 from oarlock.scheduler.free_runs import FreeRuns
 
+_SLACK_SHARE = 1 / 8  # How much of the pool may be evicted early, so that free pages form runs.
+_EARLY_EVICTIONS = 2  # Tries for each allocation, which bounds its cost.
+
 
 class PagePool:
     def __init__(self, pages: int) -> None:
         self.size = pages
+        self._slack = int(pages * _SLACK_SHARE)
         self._free = FreeRuns(pages)
         self._holders = [0] * pages
         self._page_of: dict[bytes, int] = {}
@@ -38,11 +42,12 @@ class PagePool:
 
     def take(self, count: int, after: int | None, room: int) -> list[int]:
         """Holds `count` of the available pages, placed as FreeRuns.take places them."""
-        if count > self._free.count:
-            evicted = [self._evictable.popitem(last=False)[0] for _ in range(count - self._free.count)]
-            for page in evicted:
-                del self._page_of[self._digest_of.pop(page)]
-            self._free.give(evicted)
+        self._evict(count - self._free.count)
+        # Evicting no more than is needed would in time scatter every sequence, a page here and a page there.
+        for _ in range(_EARLY_EVICTIONS):
+            if self._free.has_run(count, after, room):
+                break
+            self._evict(min(count + room, count + self._slack - self._free.count))
         pages = self._free.take(count, after, room)
         for page in pages:
             self._holders[page] = 1
@@ -73,3 +78,9 @@ class PagePool:
             del self._digest_of[page]
             self._evictable.pop(page, None)
         self._free.give([page for page in pages if not self._holders[page]])
+
+    def _evict(self, count: int) -> None:
+        pages = [self._evictable.popitem(last=False)[0] for _ in range(min(count, len(self._evictable)))]
+        for page in pages:
+            del self._page_of[self._digest_of.pop(page)]
+        self._free.give(pages)

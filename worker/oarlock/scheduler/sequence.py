@@ -3,6 +3,7 @@
 from array import array
 from hashlib import sha256
 
+from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepResult
 from oarlock.core.requests import Output, Request
 
@@ -10,7 +11,7 @@ NO_SLOT = -1
 
 
 def page_count(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return ceil_div(tokens, PAGE_TOKENS)
 
 
 class Sequence:
