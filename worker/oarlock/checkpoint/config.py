@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from oarlock.checkpoint.fields import Count, Positive, parse, refuse_features, unsupported
+from oarlock.checkpoint.fields import Positive, parse, refuse_features, unsupported
 from oarlock.checkpoint.rope import read_rope
 from oarlock.checkpoint.shards import open_tensors
 from oarlock.core.errors import CheckpointError
 from oarlock.core.files import read_json
+from oarlock.core.settings import Count
 from oarlock.core.spec import Activation, AttentionSpec, DType, LayerSpec, MlpSpec, ModelSpec
 
 _ARCHITECTURE = "LlamaForCausalLM"

@@ -8,7 +8,6 @@ import msgspec
 
 from oarlock.core.errors import CheckpointError
 
-Count = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 
 T = TypeVar("T")

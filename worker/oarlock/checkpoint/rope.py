@@ -8,8 +8,9 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from oarlock.checkpoint.fields import Count, Positive, parse, unsupported
+from oarlock.checkpoint.fields import Positive, parse, unsupported
 from oarlock.core.errors import CheckpointError
+from oarlock.core.settings import Count
 from oarlock.core.spec import RopeSpec
 
 # Models learn with frequencies rounded to float32, and a long context multiplies any difference.

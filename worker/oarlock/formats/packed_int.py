@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from oarlock.core.arithmetic import ceil_div
+
 BITS = 4
 CODES_PER_WORD = 32 // BITS
 CODE_MASK = (1 << BITS) - 1
@@ -14,7 +16,7 @@ GROUP_UNIT = 32
 
 
 def word_count(codes: int) -> int:
-    return -(-codes // CODES_PER_WORD)
+    return ceil_div(codes, CODES_PER_WORD)
 
 
 def unpack(words: Tensor) -> Tensor:

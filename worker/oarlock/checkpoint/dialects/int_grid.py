@@ -5,6 +5,7 @@ from torch import Tensor
 
 from oarlock.checkpoint.dialects.dialect import Part
 from oarlock.checkpoint.fields import unsupported
+from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.errors import CheckpointError
 from oarlock.formats.packed_int import BITS, CODES_PER_WORD, GROUP_UNIT, SYMMETRIC_ZERO, PackedIntWeight
 
@@ -19,11 +20,11 @@ def check_scheme(bits: int, group: int, where: str) -> None:
 
 
 def group_count(columns: int, group: int) -> int:
-    return 1 if group == PER_CHANNEL else -(-columns // group)
+    return 1 if group == PER_CHANNEL else ceil_div(columns, group)
 
 
 def _covering(items: range, unit: int) -> range:
-    return range(items.start // unit, -(-items.stop // unit))
+    return range(items.start // unit, ceil_div(items.stop, unit))
 
 
 class IntGrid:
@@ -37,7 +38,7 @@ class IntGrid:
         self._part = part
         self.all_groups = group_count(part.shape[1], group)
         if self.all_groups == 1:
-            self._group, self._lead, self.groups = -(-len(columns) // 128) * 128, 0, range(1)
+            self._group, self._lead, self.groups = round_up(len(columns), 128), 0, range(1)
         else:
             self._group, self._lead, self.groups = group, columns.start % group, _covering(columns, group)
         self.stored_columns = range(columns.start - self._lead, columns.stop)
