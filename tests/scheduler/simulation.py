@@ -1,0 +1,145 @@
+"""A device whose KV cache holds a hash of each position's context, and a loop that drives it as the engine does."""
+
+from collections import defaultdict, deque
+from itertools import accumulate
+
+from oarlock.core.plan import CONTINUE, PAGE_TOKENS, StepLimits, StepResult
+from oarlock.scheduler.scheduler import Scheduler
+
+VOCABULARY = 50
+POISON = 99  # A context that holds this token has no finite logits.
+
+
+def keys(tokens):
+    """Like real keys, each depends on every token up to its own."""
+    return list(accumulate(tokens, lambda key, token: hash((key, token)), initial=0))[1:]
+
+
+def rate(context_keys):
+    """The next token, and a logprob."""
+    state = hash(tuple(context_keys))
+    return state % VOCABULARY, -(state % 1009) / 100
+
+
+def run_alone(request):
+    """The tokens, logprobs and finish of a plain sequential run."""
+    prompt, tokens, logprobs = request.token_ids, [], []
+    while len(tokens) < (len(prompt) - 1 if request.score else request.max_tokens):
+        context = prompt[: len(tokens) + 1] if request.score else prompt + tokens
+        if POISON in context:
+            return tokens, logprobs, "non_finite"
+        token, logprob = rate(keys(context))
+        tokens.append(prompt[len(context)] if request.score else token)
+        logprobs.append(logprob)
+        if token in request.stop_token_ids and not request.score:
+            return tokens, logprobs, "stop"
+    return tokens, logprobs, "length"
+
+
+class Slot:
+    def __init__(self, admission):
+        self.admission = admission
+        self.tokens = list(admission.token_ids)
+        self.length = None
+        self.pages = []
+
+    def cell(self, position):
+        return self.pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+
+
+class Device:
+    def __init__(self, limits, pages, context_per_token):
+        self.limits = limits
+        self.context_per_token = context_per_token
+        self.slots = {}
+        self.kv = [-1] * (pages * PAGE_TOKENS)
+
+    def run(self, plan):
+        self.check_limits(plan.rows)
+        for admission in plan.admissions:
+            assert 0 <= admission.slot < self.limits.slots
+            self.slots[admission.slot] = Slot(admission)
+        for grant in plan.grants:
+            pages = self.slots[grant.slot].pages
+            assert grant.index == len(pages)
+            pages += grant.pages
+        # As on a GPU, every row writes its keys before any row attends.
+        rows = [(self.slots[row.slot], row) for row in plan.rows]
+        written = [cell for slot, row in rows for cell in self.write(slot, row)]
+        assert len(written) == len(set(written))
+        result = StepResult([], [], {})
+        for slot, row in rows:
+            for position in range(slot.length - row.logits, slot.length):
+                self.sample(slot, position, result)
+        return result
+
+    def check_limits(self, rows):
+        assert len({row.slot for row in rows}) == len(rows) > 0
+        assert all(row.count >= 1 for row in rows)
+        assert sum(row.count for row in rows) <= self.limits.tokens
+        assert sum(row.logits for row in rows) <= self.limits.logits
+        chunks = [row for row in rows if row.start != CONTINUE]
+        assert rows[len(rows) - len(chunks) :] == chunks
+        cost = sum(row.count * (1 + (row.start + row.count / 2) / self.context_per_token) for row in chunks)
+        assert cost <= self.limits.tokens + 1e-6 or [row.count for row in chunks] == [1]
+
+    def write(self, slot, row):
+        start = slot.length if row.start == CONTINUE else row.start
+        assert slot.length in (None, start)
+        slot.length = start + row.count
+        assert slot.length <= len(slot.tokens) and slot.length < self.limits.max_context
+        assert row.logits == (row.count if slot.admission.score else slot.length == len(slot.tokens))
+        for position in range(start, slot.length):
+            previous = self.kv[slot.cell(position - 1)] if position else 0
+            self.kv[slot.cell(position)] = hash((previous, slot.tokens[position]))
+            yield slot.cell(position)
+
+    def sample(self, slot, position, result):
+        token, logprob = rate(self.kv[slot.cell(earlier)] for earlier in range(position + 1))
+        if slot.admission.score:
+            token = slot.tokens[position + 1]
+        else:
+            slot.tokens.append(token)
+        if slot.admission.sampling.logprobs:
+            result.top_logprobs[len(result.token_ids)] = [(token, logprob)]
+        result.token_ids.append(-1 if POISON in slot.tokens[: position + 1] else token)
+        result.logprobs.append(logprob)
+
+
+class Simulation:
+    def __init__(self, *, slots=4, tokens=64, logits=8, pages=32, prefix_cache=True, context_per_token=1e9):
+        limits = StepLimits(slots, tokens, logits, pages * PAGE_TOKENS)
+        self.scheduler = Scheduler(limits, pages, prefix_cache, context_per_token)
+        self.device = Device(limits, pages, context_per_token)
+        self.in_flight = deque()
+        self.plans = []
+        self.outputs = defaultdict(list)
+
+    def launch(self):
+        if plan := self.scheduler.plan():
+            self.plans.append(plan)
+            self.in_flight.append(plan)
+        return plan
+
+    def commit(self, device_result=None):
+        result = self.device.run(self.in_flight.popleft())
+        for output in self.scheduler.commit(device_result or result):
+            self.outputs[output.id].append(output)
+
+    def step(self):
+        plan = self.launch()
+        assert self.in_flight or self.scheduler.idle, "requests wait, yet nothing runs"
+        if len(self.in_flight) > (1 if plan else 0):
+            self.commit()
+
+    def run(self, *requests):
+        for request in requests:
+            self.scheduler.submit(request)
+        for _ in range(50_000):
+            if self.scheduler.idle:
+                return
+            self.step()
+        raise AssertionError("the scheduler never went idle")
+
+    def tokens(self, request):
+        return [token for output in self.outputs[request.id] for token in output.token_ids]
