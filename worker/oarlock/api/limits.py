@@ -1,0 +1,31 @@
+"""Bounds on a call, beside the two that core.requests takes from the sampler. docs/api.md lists them for users."""
+
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_PROMPT_CHARACTERS = 8 << 20
+MAX_MESSAGES = 8192
+MAX_CHOICES = 128
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_OPEN_CALLS = 8192
+
+# In entries: a token is one, and so is each likeliest token listed beside it.
+MAX_REPLY_ENTRIES = 1 << 21
+MAX_UNREAD_ENTRIES = 1 << 15  # For each choice of a stream.
+
+# Both ends are allowed. Within these, logits stay finite in float32.
+BIAS_RANGE = (-100.0, 100.0)
+SAMPLING_RANGES = {
+    "temperature": (0.0, 1000.0),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (1e-30, 1.0),
+    "min_p": (0.0, 1.0),
+    "repetition_penalty": (0.001, 1000.0),
+    "presence_penalty": BIAS_RANGE,
+    "frequency_penalty": BIAS_RANGE,
+}
+
+MESSAGE_SIZE_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+]

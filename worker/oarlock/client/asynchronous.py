@@ -1,0 +1,53 @@
+from collections.abc import AsyncGenerator
+from typing import Self, Unpack
+
+import grpc
+
+from oarlock.api import generation_pb2 as pb
+from oarlock.api.generation_pb2_grpc import GenerationStub
+from oarlock.client.connection import CHANNEL_OPTIONS, DEFAULT_ADDRESS
+from oarlock.client.requests import GenerateOptions, ScoreOptions, build_request
+from oarlock.client.results import Completion, Generation, Score, read_completion, read_generation, read_score
+
+
+class AsyncClient:
+    """Client's methods for asyncio. Make it inside the event loop that will use it."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self.address = address
+        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = GenerationStub(self._channel)
+
+    async def generate(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generation:
+        request = build_request(pb.GenerateRequest, prompt, options)
+        return read_generation(await self._stub.Generate(request, timeout=timeout))
+
+    async def stream(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> AsyncGenerator[Completion, None]:
+        call = self._stub.Stream(build_request(pb.GenerateRequest, prompt, options), timeout=timeout)
+        try:
+            async for message in call:
+                yield read_completion(message)
+        finally:
+            call.cancel()
+
+    async def score(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> Score:
+        return read_score(await self._stub.Score(build_request(pb.ScoreRequest, prompt, options), timeout=timeout))
+
+    async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
+        info: pb.ModelInfo = await self._stub.GetModelInfo(pb.ModelInfoRequest(), timeout=timeout)
+        return info
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

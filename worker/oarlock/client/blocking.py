@@ -1,0 +1,52 @@
+from collections.abc import Generator
+from typing import Self, Unpack
+
+import grpc
+
+from oarlock.api import generation_pb2 as pb
+from oarlock.api.generation_pb2_grpc import GenerationStub
+from oarlock.client.connection import CHANNEL_OPTIONS, DEFAULT_ADDRESS
+from oarlock.client.requests import GenerateOptions, ScoreOptions, build_request
+from oarlock.client.results import Completion, Generation, Score, read_completion, read_generation, read_score
+
+
+class Client:
+    """Threads may share one. A failed call raises a grpc.RpcError; `timeout` is in seconds, for the whole call."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub = GenerationStub(self._channel)
+
+    def generate(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generation:
+        return read_generation(self._stub.Generate(build_request(pb.GenerateRequest, prompt, options), timeout=timeout))
+
+    def stream(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generator[Completion, None, None]:
+        """The call starts with the iteration. Closing or dropping the iterator cancels it."""
+        call = self._stub.Stream(build_request(pb.GenerateRequest, prompt, options), timeout=timeout)
+        try:
+            yield from map(read_completion, call)
+        finally:
+            call.cancel()
+
+    def score(
+        self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
+    ) -> Score:
+        return read_score(self._stub.Score(build_request(pb.ScoreRequest, prompt, options), timeout=timeout))
+
+    def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
+        info: pb.ModelInfo = self._stub.GetModelInfo(pb.ModelInfoRequest(), timeout=timeout)
+        return info
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

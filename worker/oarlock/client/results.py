@@ -1,0 +1,62 @@
+"""Replies as plain Python values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from oarlock.api import generation_pb2 as pb
+
+TopLogprobs = dict[int, float]  # Token id to logprob, likeliest first.
+
+
+@dataclass(slots=True)
+class Completion:
+    """One choice, or in a stream what it has gained since its previous chunk."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[TopLogprobs]
+    finish_reason: str | None  # "stop" or "length"; None until the last chunk.
+    prompt_tokens: int
+    cached_tokens: int
+
+
+@dataclass(slots=True)
+class Generation(Completion):
+    """The first choice, with all of them in `choices`."""
+
+    choices: list[Completion]
+
+
+@dataclass(slots=True)
+class Score:
+    token_ids: list[int]
+    logprobs: list[float]  # One for each token after the first.
+    top_logprobs: list[TopLogprobs]
+
+
+def read_completion(message: pb.Completion) -> Completion:
+    return Completion(
+        message.index,
+        message.text,
+        message.token_ids[:],
+        message.logprobs[:],
+        _read_top(message.top_logprobs[:]),
+        message.finish_reason or None,
+        message.prompt_tokens,
+        message.cached_tokens,
+    )
+
+
+def read_generation(message: pb.GenerateResponse) -> Generation:
+    choices = [read_completion(choice) for choice in message.choices]
+    return Generation(**{name: getattr(choices[0], name) for name in Completion.__dataclass_fields__}, choices=choices)
+
+
+def read_score(message: pb.ScoreResponse) -> Score:
+    return Score(message.token_ids[:], message.logprobs[:], _read_top(message.top_logprobs))
+
+
+def _read_top(positions: Iterable[pb.TopLogprobs]) -> list[TopLogprobs]:
+    return [dict(zip(top.token_ids, top.logprobs, strict=True)) for top in positions]
