@@ -1,0 +1,83 @@
+"""One call's requests, from submitting them to the last message."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from grpc import StatusCode
+
+from oarlock.api import generation_pb2 as pb
+from oarlock.api.limits import MAX_REPLY_ENTRIES, MAX_UNREAD_ENTRIES
+from oarlock.core.requests import Output
+from oarlock.driver.choice import Choice
+from oarlock.driver.detokenizer import Detokenizer
+from oarlock.driver.errors import CallError
+from oarlock.driver.intake import Job
+from oarlock.driver.pacer import Pacer
+from oarlock.driver.replica import Replica
+from oarlock.driver.tokenizer import TextEncoder
+
+
+class Call:
+    """With a pacer it is a stream; without one it yields each choice whole. Its owner must close it."""
+
+    def __init__(self, job: Job, replica: Replica, encoder: TextEncoder | None, pacer: Pacer | None) -> None:
+        self._job = job
+        self._replica = replica
+        self._encoder = encoder
+        self._pacer = pacer
+        self._unread_limit = MAX_UNREAD_ENTRIES if pacer else MAX_REPLY_ENTRIES // len(job.requests)
+        self._choices: dict[int, Choice] = {}  # By request id.
+        self._sendable: dict[Choice, None] = {}  # A set that keeps its order.
+        self._wake = asyncio.Event()
+        self._begun = False
+        self._error: CallError | None = None
+        self._submit(0)
+
+    async def completions(self) -> AsyncIterator[pb.Completion]:
+        unfinished = len(self._job.requests)
+        while unfinished:
+            await self._wake.wait()
+            self._wake.clear()
+            error = self._error  # Whatever came before it is still sent.
+            for choice in list(self._sendable):
+                del self._sendable[choice]
+                unfinished -= bool(choice.finish)
+                yield choice.take()
+            if error:
+                raise error
+
+    def add(self, output: Output) -> None:
+        choice = self._choices[output.id]
+        if output.finish == "non_finite":
+            return self.fail(CallError(StatusCode.INTERNAL, "the model's logits were not finite"))
+        if choice.unread >= self._unread_limit:
+            excess = "the client has stopped reading" if self._pacer else "the reply is too large for one message"
+            return self.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"{excess}: {choice.unread} entries are unsent"))
+        choice.add(output)
+        if choice.finish:
+            self._replica.cancel(output.id)  # After a stop string it is still running.
+            self._sendable[choice] = None
+            self._wake.set()
+        elif self._pacer and choice not in self._sendable:
+            self._sendable[choice] = None
+            self._pacer.wake_soon(self._wake)
+        if not self._begun:
+            self._begun = True
+            self._wake.set()  # The first token waits for no round.
+            for index in range(1, len(self._job.requests)):  # Only now can they find the prompt in the prefix cache.
+                self._submit(index)
+
+    def fail(self, error: CallError) -> None:
+        self._error = error
+        self._wake.set()
+        self.close()
+
+    def close(self) -> None:
+        for request_id in self._choices:
+            self._replica.cancel(request_id)
+
+    def _submit(self, index: int) -> None:
+        request, encoder = self._job.requests[index], self._encoder
+        detokenizer = Detokenizer(encoder.tokenizer, encoder.special_ids, request.token_ids) if encoder else None
+        choice = Choice(index, len(request.token_ids), detokenizer, self._job.stops)
+        self._choices[self._replica.submit(request, self)] = choice

@@ -1,0 +1,28 @@
+import asyncio
+import time
+
+_SECONDS_A_MESSAGE = 0.0003  # A few times what one costs the driver or a Python client.
+_LONGEST_WAIT = 0.1
+
+
+class Pacer:
+    """Wakes streams in rounds, spaced by how many there are.
+
+    A gRPC message costs some twenty times what a token does. So a lone stream gets each token at once, while each of
+    many gets several tokens a message, and neither the driver nor a client falls behind.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[asyncio.Event] = []
+        self._next_round = 0.0
+
+    def wake_soon(self, event: asyncio.Event) -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_later(max(self._next_round - time.monotonic(), 0), self._wake_all)
+        self._waiting.append(event)
+
+    def _wake_all(self) -> None:
+        self._next_round = time.monotonic() + min(len(self._waiting) * _SECONDS_A_MESSAGE, _LONGEST_WAIT)
+        for event in self._waiting:
+            event.set()
+        self._waiting.clear()

@@ -1,0 +1,28 @@
+from collections.abc import Sequence
+
+
+class StopFilter:
+    """Passes text on up to the first stop string to be completed, holding back what may become one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._initials = {stop[0] for stop in stops}
+        self.held = ""
+        self.stopped = False
+
+    def feed(self, piece: str) -> str:
+        text = self.held + piece
+        if self._initials.isdisjoint(text):
+            return text
+        # By where a match ends, so that the result does not depend on how the text was cut into pieces.
+        if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            self.stopped, self.held = True, ""
+            return text[: min(matches)[1]]
+        for start, character in enumerate(text):
+            if character in self._initials:
+                tail = text[start:]
+                if any(stop.startswith(tail) for stop in self._stops):
+                    self.held = tail
+                    return text[:start]
+        self.held = ""
+        return text
