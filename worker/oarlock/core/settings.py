@@ -1,30 +1,33 @@
 """What an operator chooses, and what the launcher tells each rank."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Device = Literal["cuda", "cpu"]
 RandomFormat = Literal["bf16", "int4"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    model: str  # A folder or a hub name.
-    gpus: int = 1
-    device: Device | None = None  # None takes a GPU where the machine has one.
-    host: str = "127.0.0.1"
-    port: int = 50051
-    max_context: int | None = None
-    max_streams: int = 256
-    gpu_memory_fraction: float = 0.9
-    served_model_name: str | None = None
-    revision: str | None = None
-    chat_template: str | None = None  # A file.
-    prefix_cache: bool = True
-    kv_tokens: int | None = None  # The KV pool's size, instead of what memory allows.
-    step_tokens: int = 2048  # A step's budget; longer prompts are computed in chunks.
-    share_gpu: bool = False  # Every rank on one GPU, to test tensor parallelism.
-    random_weights: RandomFormat | None = None  # Reads only config.json, for benchmarks.
+    """Each field is a flag, with these bounds and this help."""
+
+    model: Annotated[str, Meta(description="a checkpoint's folder, or its name on the Hugging Face hub")]
+    gpus: Annotated[Count, Meta(description="the tensor-parallel size; CPU ranks with --device cpu")] = 1
+    device: Annotated[Device | None, Meta(description="by default cuda, where the machine has a GPU")] = None
+    host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free port")] = 50051
+    max_context: Annotated[Count | None, Meta(description="prompt and output tokens; by default the model's")] = None
+    max_streams: Annotated[Count, Meta(description="how many requests run at once; the rest queue")] = 256
+    gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1, description="the share of each GPU's memory to use")] = 0.9
+    served_model_name: Annotated[str | None, Meta(description="the name in model info; by default MODEL")] = None
+    revision: Annotated[str | None, Meta(description="a branch, tag or commit of a hub model")] = None
+    chat_template: Annotated[str | None, Meta(description="a Jinja file to use instead of the model's")] = None
+    prefix_cache: Annotated[bool, Meta(description="reuse the KV pages of prompts that start alike")] = True
+    kv_tokens: Annotated[Count | None, Meta(description="the KV pool's size, instead of what memory allows")] = None
+    step_tokens: Annotated[Count, Meta(description="a step's budget; longer prompts are computed in chunks")] = 2048
+    share_gpu: Annotated[bool, Meta(description="put every rank on one GPU, to test tensor parallelism")] = False
+    random_weights: Annotated[RandomFormat | None, Meta(description="read no weights, for benchmarks")] = None
 
 
 class RankConfig(Struct, frozen=True, kw_only=True):

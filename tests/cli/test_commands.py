@@ -1,0 +1,112 @@
+"""The commands as a user runs them, each with a Ray of its own."""
+
+import ipaddress
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from oarlock import Client
+from tests.cli.process import is_running, oarlock, serving
+from tests.driver.expect import eventually, health, status
+from tests.support.checkpoints import write_tiny_llama
+
+ENDLESS = {"token_ids": [5], "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny_llama(tmp_path_factory.mktemp("tiny"), max_position_embeddings=8192)
+
+
+def assert_all_end(children):
+    eventually(lambda: not any(map(is_running, children)), seconds=30)
+
+
+def assert_one_line(finished, words):
+    assert (finished.returncode, finished.stdout) == (1, "")
+    [line] = finished.stderr.splitlines()
+    assert words in line
+
+
+def is_loopback(host):
+    return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+
+
+def test_generate_chats_with_a_real_model(smol_folder):
+    finished = oarlock("generate", smol_folder, "What is the capital of France?", "--temperature=0", "--max-tokens=20")
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout == "The capital of France is Paris.\n"
+
+
+def test_serve_stays_on_loopback_and_keeps_torch_out_of_the_driver(tiny):
+    with serving(tiny, "--gpus=2", "--kv-tokens=4096") as (server, address, children), Client(address) as client:
+        assert health(address) == "SERVING"
+        assert (client.model_info().ranks, client.model_info().max_context) == (2, 4096)
+        driver = psutil.Process(server.pid)
+        assert not any("libtorch" in mapping.path for mapping in driver.memory_maps())
+        sockets = [each for process in (driver, *children) for each in process.net_connections()]
+        assert sum(each.status == psutil.CONN_LISTEN for each in sockets) > 4
+        assert [
+            each for each in sockets if not all(is_loopback(end.ip) for end in (each.laddr, each.raddr) if end)
+        ] == []
+        assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+
+        stream = client.stream(**ENDLESS)
+        next(stream)
+        server.send_signal(signal.SIGTERM)
+        with status("UNAVAILABLE"):
+            list(stream)
+        assert server.wait(30) == 0
+        assert_all_end(children)
+        assert server.stdout.read() == ""
+        assert "cut from 8192 to 4096" in server.stderr.read()
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"), [(signal.SIGKILL, -9), pytest.param(signal.SIGINT, 0, marks=pytest.mark.full)]
+)
+def test_no_process_outlives_the_driver(tiny, ending, code):
+    with serving(tiny) as (server, address, children), Client(address) as client:
+        stream = client.stream(**ENDLESS)
+        next(stream)
+        ray_home = Path(children[0].environ()["HOME"])
+        server.send_signal(ending)
+        assert server.wait(30) == code
+        assert_all_end(children)
+    assert ray_home.name.startswith("oarlock-")
+    assert ray_home.exists() == (ending == signal.SIGKILL)
+    shutil.rmtree(ray_home, ignore_errors=True)
+
+
+@pytest.mark.full
+def test_serve_exits_when_a_rank_dies(tiny):
+    with serving(tiny) as (server, _, children):
+        next(child for child in children if "Rank" in child.cmdline()[0]).kill()
+        assert server.wait(30) == 1
+        assert "oarlock: rank 0 died" in server.stderr.read()
+        assert_all_end(children)
+
+
+@pytest.mark.full
+def test_a_taken_port_is_named(tiny):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        assert_one_line(oarlock("serve", tiny, "--port", port), f"127.0.0.1:{port}")
+
+
+def test_what_cannot_be_served_is_refused_in_one_line(tiny, tmp_path):
+    assert_one_line(oarlock("serve", tmp_path), "config.json")
+    assert_one_line(oarlock("serve", tiny, "--gpus=5"), "4 query heads")
+    assert_one_line(oarlock("serve", tiny, "--max-context=9000"), "8192")
+
+
+def test_without_the_server_extra_the_command_says_how_to_get_it():
+    program = "import sys; sys.modules['msgspec'] = None; import oarlock.__main__"
+    finished = subprocess.run([sys.executable, "-c", program, "serve", "model"], capture_output=True, text=True)
+    assert_one_line(finished, "pip install '.[server]'")

@@ -1,0 +1,49 @@
+import argparse
+
+import pytest
+
+from oarlock.cli.flags import add_settings, read_settings
+from oarlock.core.settings import Settings
+
+
+def parse(line):
+    parser = argparse.ArgumentParser()
+    add_settings(parser)
+    return read_settings(parser.parse_args(["model", *line.split()]))
+
+
+def test_flags_become_settings():
+    assert parse("") == Settings(model="model")
+    line = "--gpus 3 --device cpu --no-prefix-cache --kv-tokens 512 --share-gpu --random-weights int4 --revision 12"
+    assert parse(line + " --gpu-memory-fraction .5") == Settings(
+        model="model",
+        gpus=3,
+        device="cpu",
+        prefix_cache=False,
+        kv_tokens=512,
+        share_gpu=True,
+        random_weights="int4",
+        revision="12",
+        gpu_memory_fraction=0.5,
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--gpus 0",
+        "--gpus 1.5",
+        "--device tpu",
+        "--port 65536",
+        "--max-context -1",
+        "--max-streams many",
+        "--kv-tokens 0",
+        "--gpu-memory-fraction 0",
+        "--gpu-memory-fraction 1.1",
+        "--gpu-memory-fraction nan",
+    ],
+)
+def test_a_bad_value_is_refused_by_its_flag(line, capsys):
+    with pytest.raises(SystemExit):
+        parse(line)
+    assert f"argument {line.split()[0]}" in capsys.readouterr().err

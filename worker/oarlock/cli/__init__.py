@@ -1,0 +1,1 @@
+"""The oarlock command."""

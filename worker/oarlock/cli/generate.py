@@ -1,0 +1,40 @@
+import argparse
+import sys
+from contextlib import redirect_stdout, suppress
+
+import grpc
+
+from oarlock.cli.flags import add_settings, read_settings
+from oarlock.client import AsyncClient, InvalidRequest
+from oarlock.client.requests import GenerateOptions
+from oarlock.core.errors import OarlockError
+from oarlock.launch.server import run_server
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+    parser.set_defaults(port=0, max_streams=1)
+    parser.add_argument("prompt", metavar="PROMPT", help="a user's message, where the model has a chat template")
+    parser.add_argument("--raw", action="store_true", help="continue PROMPT as it is, without the chat template")
+    parser.add_argument("--max-tokens", type=int, help="by default, up to the end of the context")
+    parser.add_argument("--temperature", type=float, help="0 is greedy; by default the model's")
+    parser.add_argument("--seed", type=int, help="by default a random one")
+
+
+def run(args: argparse.Namespace) -> int:
+    options = GenerateOptions(max_tokens=args.max_tokens, temperature=args.temperature, seed=args.seed)
+    stdout = sys.stdout
+
+    async def answer(address: str) -> None:
+        async with AsyncClient(address) as client:
+            if chat := (await client.model_info()).has_chat_template and not args.raw:
+                options["messages"] = [{"role": "user", "content": args.prompt}]
+            async for chunk in client.stream(None if chat else args.prompt, **options):
+                print(chunk.text, end="\n" if chunk.finish_reason else "", file=stdout, flush=True)
+
+    try:
+        with suppress(BrokenPipeError), redirect_stdout(sys.stderr):  # Ray prints its workers' output.
+            run_server(read_settings(args), answer)
+    except (grpc.aio.AioRpcError, InvalidRequest) as error:
+        raise OarlockError(error.details()) from error
+    return 0

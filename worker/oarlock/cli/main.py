@@ -1,0 +1,44 @@
+import argparse
+import logging
+import os
+import sys
+from importlib import import_module
+
+from oarlock.core.errors import OarlockError
+
+# Each module has add_arguments(parser) and run(args) -> int. Only the chosen one is imported.
+_COMMANDS = {
+    "serve": ("oarlock.cli.serve", "Serve a model over gRPC."),
+    "generate": ("oarlock.cli.generate", "Start a server, stream one answer and stop."),
+    "bench": ("oarlock.bench.command", "Time a model through the gRPC client."),
+}
+_INTERRUPTED = 130
+
+
+def main() -> int:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log only repeats errors that are reported here.
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("oarlock").setLevel(logging.INFO)
+    try:
+        args = _parse(sys.argv[1:])
+        return int(args.run(args))
+    except ModuleNotFoundError as error:
+        message = f"{error.name} is missing. This command needs oarlock[server]: in a checkout, pip install '.[server]'"
+    except OarlockError as error:
+        message = str(error)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    print(f"oarlock: {message}", file=sys.stderr)
+    return 1
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("oarlock", description="A multi-GPU inference worker for language models.")
+    commands = parser.add_subparsers(required=True)
+    for name, (module_name, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if arguments[:1] == [name]:
+            module = import_module(module_name)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(arguments)

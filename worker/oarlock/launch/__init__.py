@@ -1,0 +1,1 @@
+"""Starts a server: an embedded Ray, one actor for each rank, and the driver."""
