@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 MAX_TOP_LOGPROBS = 20
+MAX_LOGIT_BIAS = 1024  # Entries; each slot on the device has room for this many.
 GREEDY_BELOW = 1e-5  # Dividing float32 logits by a smaller temperature leaves no room for noise.
 
 Finish = Literal["stop", "length", "non_finite"]

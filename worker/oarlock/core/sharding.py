@@ -1,7 +1,10 @@
 """Which heads, MLP columns and vocabulary rows each rank holds. Splits may be uneven."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
+from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import StartupError
 from oarlock.core.spec import AttentionSpec, ModelSpec
 
@@ -22,17 +25,14 @@ class HeadShard:
         """Local query head h reads local KV head (h + skew) // group."""
         return self.queries.start % self.group
 
-    def even_runs(self) -> list[tuple[slice, slice]]:
+    def even_runs(self, most_kv_heads: int) -> Iterator[tuple[slice, slice]]:
         """Local (query heads, KV heads) runs within which every KV head serves equally many query heads."""
-        runs: list[tuple[slice, slice]] = []
-        previous_size = 0
-        for kv in range(len(self.kv)):
-            start = max(kv * self.group - self.skew, 0)
-            stop = min((kv + 1) * self.group - self.skew, len(self.queries))
-            first_query, first_kv = (s.start for s in runs.pop()) if stop - start == previous_size else (start, kv)
-            runs.append((slice(first_query, stop), slice(first_kv, kv + 1)))
-            previous_size = stop - start
-        return runs
+        bounds = [min(max(kv * self.group - self.skew, 0), len(self.queries)) for kv in range(len(self.kv) + 1)]
+        for _, equal in groupby(range(len(self.kv)), key=lambda kv: bounds[kv + 1] - bounds[kv]):
+            heads = list(equal)
+            for first in heads[::most_kv_heads]:
+                end = min(first + most_kv_heads, heads[-1] + 1)
+                yield slice(bounds[first], bounds[end]), slice(first, end)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +47,11 @@ class Shard:
         """This rank's part of an MLP or the vocabulary, cut at a usual quantization group where there are enough."""
         return self._share(total, unit=128 if total >= 128 * self.ranks else 8)
 
+    def widest(self, total: int) -> int:
+        return max(len(Shard(rank, self.ranks).width(total)) for rank in range(self.ranks))
+
     def _share(self, total: int, unit: int) -> range:
-        each, extra = divmod(-(-total // unit), self.ranks)
+        each, extra = divmod(ceil_div(total, unit), self.ranks)
         start, stop = (min((rank * each + min(rank, extra)) * unit, total) for rank in (self.rank, self.rank + 1))
         return range(start, stop)
 
