@@ -73,8 +73,8 @@ def host(background):
 def ray_cluster():
     from oarlock.launch.cluster import embedded_ray
 
-    with embedded_ray(workers=2):
-        yield
+    with embedded_ray(workers=2) as scratch:
+        yield scratch
 
 
 @pytest.fixture(scope="session")
@@ -87,7 +87,7 @@ def serve(ray_cluster, host):
     @contextmanager
     def serve(folder, **settings):
         model = server.check_model(Settings(model=str(folder), **{"port": 0, "device": "cpu"} | settings))()
-        with host(lambda use: server.serve(model, use)) as address, Client(address) as client:
+        with host(lambda use: server.serve(model, ray_cluster, use)) as address, Client(address) as client:
             yield client
 
     return serve

@@ -1,7 +1,6 @@
 """The commands as a user runs them, each with a Ray of its own."""
 
 import ipaddress
-import shutil
 import signal
 import socket
 import subprocess
@@ -52,9 +51,7 @@ def test_serve_stays_on_loopback_and_keeps_torch_out_of_the_driver(tiny):
         assert not any("libtorch" in mapping.path for mapping in driver.memory_maps())
         sockets = [each for process in (driver, *children) for each in process.net_connections()]
         assert sum(each.status == psutil.CONN_LISTEN for each in sockets) > 4
-        assert [
-            each for each in sockets if not all(is_loopback(end.ip) for end in (each.laddr, each.raddr) if end)
-        ] == []
+        assert [end for each in sockets for end in (each.laddr, each.raddr) if end and not is_loopback(end.ip)] == []
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
 
         stream = client.stream(**ENDLESS)
@@ -75,13 +72,12 @@ def test_no_process_outlives_the_driver(tiny, ending, code):
     with serving(tiny) as (server, address, children), Client(address) as client:
         stream = client.stream(**ENDLESS)
         next(stream)
-        ray_home = Path(children[0].environ()["HOME"])
+        ray_home = Path(next(child for child in children if child.name() == "raylet").environ()["HOME"])
+        assert ray_home.stat().st_mode & 0o777 == 0o700
         server.send_signal(ending)
         assert server.wait(30) == code
         assert_all_end(children)
-    assert ray_home.name.startswith("oarlock-")
-    assert ray_home.exists() == (ending == signal.SIGKILL)
-    shutil.rmtree(ray_home, ignore_errors=True)
+    assert not ray_home.exists()
 
 
 @pytest.mark.full

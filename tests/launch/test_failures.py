@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from oarlock.core.errors import OarlockError
-from oarlock.launch.actor import Evidence, Failure
+from oarlock.launch.failure import Evidence, Failure
 from tests.driver.expect import status
 from tests.support.checkpoints import write_tiny_llama
 

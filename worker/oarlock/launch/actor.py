@@ -1,32 +1,14 @@
 """The Ray actor that is one rank."""
 
 import os
-import time
 import traceback
-from dataclasses import dataclass, field
-from enum import IntEnum
 
 import ray
 
 from oarlock.comm.channel import ChannelClosed
 from oarlock.core.errors import OarlockError
 from oarlock.core.settings import RankConfig
-
-
-class Evidence(IntEnum):
-    """One rank's failure makes the others fail too. The lower the value, the likelier that it was the cause."""
-
-    EXPLAINED = 0
-    DIED = 1
-    RAISED = 2
-    LOST_PEER = 3
-
-
-@dataclass(frozen=True, order=True)
-class Failure:
-    evidence: Evidence
-    when: float = field(default_factory=time.time, kw_only=True)
-    message: str
+from oarlock.launch.failure import Evidence, Failure
 
 
 class Rank:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from oarlock.launch.reaper import reaper
+
 _ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this keeps listeners on loopback on Linux too.
@@ -23,20 +25,23 @@ _ENVIRONMENT = {
 
 
 @contextmanager
-def embedded_ray(workers: int) -> Iterator[None]:
-    """Starts `workers` processes ahead of need. Call it once, on the main thread: Ray's processes die with that."""
+def embedded_ray(workers: int) -> Iterator[Path]:
+    """Yields a private folder that lasts as long as the cluster. `workers` processes start ahead of need.
+
+    Call it once, and on the main thread: Ray's processes die with the thread that started them.
+    """
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its settings were made, and would listen on every interface")
     os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
     from ray._private.node import Node
 
-    # Not under $TMPDIR, since Ray's socket paths are limited to 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="oarlock-", dir="/tmp", ignore_cleanup_errors=True) as home:
+    home = Path(tempfile.mkdtemp(prefix="oarlock-", dir="/tmp"))  # Ray's socket paths are limited to 107 bytes.
+    with reaper(home) as mark_processes:
         # Even with no dashboard, Ray starts a process that asks cloud metadata addresses where it is running. Do not
         # start it, and leave in Ray's home the file that would answer its question first.
         Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
         try:
             with _moved_home(home):
                 ray.init(
@@ -46,18 +51,19 @@ def embedded_ray(workers: int) -> Iterator[None]:
                     object_store_memory=100 << 20,
                     logging_level=logging.WARNING,
                     _node_ip_address="127.0.0.1",
-                    _temp_dir=home,
+                    _temp_dir=str(home / "ray"),  # Ray opens this folder to every user; the one above stays shut.
                 )
-            yield
+            mark_processes()
+            yield home
         finally:
             ray.shutdown()
 
 
 @contextmanager
-def _moved_home(home: str) -> Iterator[None]:
+def _moved_home(home: Path) -> Iterator[None]:
     """For the processes started meanwhile, which must still find packages installed with --user."""
     own_home = str(Path.home())
-    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=home)
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
     try:
         yield
     finally:

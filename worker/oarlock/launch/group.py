@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-import tempfile
+import secrets
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,8 @@ from oarlock.core.errors import StartupError
 from oarlock.core.settings import RankConfig, Settings
 from oarlock.driver.model import ServedModel
 from oarlock.driver.replica import Replica
-from oarlock.launch.actor import Evidence, Failure, Rank
+from oarlock.launch.actor import Rank
+from oarlock.launch.failure import Evidence, Failure
 
 PLACEMENT_SECONDS = 20.0
 _SETTLE_SECONDS = 2.0  # For the other ranks to end, once one has or the driver's channel has closed.
@@ -30,7 +31,6 @@ class RankGroup:
         self._settings = replace(settings, device=settings.device or ("cuda" if has_gpu else "cpu"))
         self._placement: PlacementGroup | None = None
         self._actors: list[Any] = []
-        self._folder = tempfile.TemporaryDirectory(prefix="oarlock-")
         self.devices: list[str] = []  # This and the next are by rank.
         self.runs: list[asyncio.Task[Failure | None]] = []
 
@@ -59,9 +59,10 @@ class RankGroup:
         else:
             self.devices = ["cpu"] * ranks
 
-    def start(self, model: ServedModel, replica: Replica) -> None:
+    def start(self, model: ServedModel, replica: Replica, scratch: Path) -> None:
         # Ray's processes have another home, so resolve the cache here.
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "oarlock", "kernels")
+        store = scratch / f"store-{secrets.token_hex(8)}"
         for rank, actor in enumerate(self._actors):
             config = RankConfig(
                 settings=self._settings,
@@ -71,7 +72,7 @@ class RankGroup:
                 token_limit=model.token_limit,
                 driver_address=replica.address,
                 secret=replica.secret,
-                store_path=str(Path(self._folder.name, "store")),
+                store_path=str(store),
                 kernel_cache=str(cache),
             )
             self.runs.append(asyncio.create_task(_watch(rank, actor.run.remote(config, self._environment(rank)))))
@@ -96,7 +97,6 @@ class RankGroup:
                 ray.kill(actor)
             if self._placement:
                 remove_placement_group(self._placement)
-            self._folder.cleanup()
 
     async def _settle(self) -> None:
         await asyncio.wait(self.runs, timeout=_SETTLE_SECONDS)

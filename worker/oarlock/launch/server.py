@@ -1,12 +1,14 @@
 """A server's whole life."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import uvloop
 
@@ -22,6 +24,8 @@ from oarlock.launch.progress import ProgressBars
 
 log = logging.getLogger(__name__)
 
+_ALLOCATIONS_A_COLLECTION = 50_000  # At Python's default, one step's outputs set off a collection.
+
 Use = Callable[[str], Awaitable[None]]  # Gets HOST:PORT when the server is ready. The server stops when it returns.
 
 
@@ -31,9 +35,11 @@ def run_server(settings: Settings, use: Use) -> None:
     read = check_model(settings)
     with ThreadPoolExecutor(1) as thread:
         model = thread.submit(read)  # A large tokenizer takes a second, which Ray's start hides.
-        with embedded_ray(settings.gpus):
+        with embedded_ray(settings.gpus) as scratch:
             signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # In place of Ray's handler.
-            uvloop.run(serve(model.result(), use))
+            gc.freeze()
+            gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+            uvloop.run(serve(model.result(), scratch, use))
 
 
 def check_model(settings: Settings) -> Callable[[], ServedModel]:
@@ -46,7 +52,7 @@ def check_model(settings: Settings) -> Callable[[], ServedModel]:
     return partial(read_model, settings, folder, spec)
 
 
-async def serve(model: ServedModel, use: Use) -> None:
+async def serve(model: ServedModel, scratch: Path, use: Use) -> None:
     """Serves on the Ray cluster that this process has joined. If a rank fails, raises with its reason."""
     from oarlock.launch.group import RankGroup  # It imports Ray, which embedded_ray must be the first to do.
 
@@ -63,7 +69,7 @@ async def serve(model: ServedModel, use: Use) -> None:
         async with RankGroup(model.settings) as ranks, open_driver(model, bars.show) as driver:
             await ranks.place()
             log.info("Loading %s on %s", model.settings.model, ", ".join(ranks.devices))
-            ranks.start(model, driver.replica)
+            ranks.start(model, driver.replica, scratch)
             work, watched = asyncio.create_task(use_when_ready()), [driver.relay, *ranks.runs]
             try:
                 await asyncio.wait([work, *watched], return_when=asyncio.FIRST_COMPLETED)
