@@ -1,14 +1,13 @@
 import asyncio
 import time
 
-_SECONDS_A_MESSAGE = 0.0003  # A few times what one costs the driver or a Python client.
-_LONGEST_WAIT = 0.1
+_SECONDS_A_MESSAGE = 0.0003  # More than what one costs the driver or a Python client.
 
 
 class Pacer:
     """Wakes streams in rounds, spaced by how many there are.
 
-    A gRPC message costs some twenty times what a token does. So a lone stream gets each token at once, while each of
+    A gRPC message costs some fifty times what a token does. So a lone stream gets each token at once, while each of
     many gets several tokens a message, and neither the driver nor a client falls behind.
     """
 
@@ -22,7 +21,7 @@ class Pacer:
         self._waiting.append(event)
 
     def _wake_all(self) -> None:
-        self._next_round = time.monotonic() + min(len(self._waiting) * _SECONDS_A_MESSAGE, _LONGEST_WAIT)
+        self._next_round = time.monotonic() + len(self._waiting) * _SECONDS_A_MESSAGE
         for event in self._waiting:
             event.set()
         self._waiting.clear()

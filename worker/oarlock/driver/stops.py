@@ -11,6 +11,8 @@ class StopFilter:
         self.stopped = False
 
     def feed(self, piece: str) -> str:
+        if not self._stops:
+            return piece
         text = self.held + piece
         if self._initials.isdisjoint(text):
             return text
