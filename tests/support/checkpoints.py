@@ -35,12 +35,12 @@ def write_tiny_llama(folder, *, seed=0, dtype=torch.bfloat16, **overrides) -> Pa
     return Path(folder)
 
 
-def quantize_to_gptq(folder, out, group=128, symmetric=True):
+def quantize_to_gptq(folder, out, group=128, symmetric=True, left_alone=()):
     """Rounds the projections to 4 bits, saves them as GPTQ v1 in `out`, and returns their float32 model."""
     model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tensors = load_file(Path(folder) / "model.safetensors")
     for name, module in model.named_modules():
-        if name.endswith("_proj"):
+        if name.endswith("_proj") and not name.endswith(left_alone):
             codes, scales, zeros, groups = round_to_nearest(tensors.pop(f"{name}.weight").float(), group, symmetric)
             module.weight.data = (codes - zeros[:, groups]) * scales[:, groups].float()
             tensors[f"{name}.qweight"] = pack(codes).T.contiguous()

@@ -1,0 +1,70 @@
+// Small helpers that several kernels share.
+//
+// Each kernel is the function named after its file and takes one `Args`. The launcher reads that struct from the
+// source to pass arguments by name, so it declares one field a line. Names in capitals that no file defines are set
+// when a variant is compiled.
+#pragma once
+#include "ptx.cuh"
+
+#define KERNEL(name, threads, blocks_per_sm) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) name(const __grid_constant__ Args args)
+
+using Element = uint16_t;  // The bits of a bf16 or an fp16.
+
+constexpr uint32_t ALL_LANES = 0xffffffff;
+#define INFINITE __uint_as_float(0x7f800000)
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int least(int a, int b) { return a < b ? a : b; }
+__host__ __device__ constexpr int most(int a, int b) { return a > b ? a : b; }
+
+__device__ inline int lane_id() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that all lanes agree.
+__device__ inline int warp_id() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0); }
+
+__device__ inline float to_float(Element value) { return unpack(value).x; }
+__device__ inline Element to_element(float value) { return pack(value, 0); }
+__device__ inline uint32_t multiply_pair(uint32_t a, uint32_t b) { return fma_pair(a, b, 0x80008000); }
+
+// N consecutive elements, moved by one instruction.
+template <int N> struct alignas(2 * N) Elements {
+  uint32_t pairs[N / 2];
+
+  __device__ static Elements from(const float (&values)[N]) {
+    Elements packed;
+#pragma unroll
+    for (int i = 0; i < N / 2; i++) packed.pairs[i] = pack(values[2 * i], values[2 * i + 1]);
+    return packed;
+  }
+  __device__ static Elements load(const void* address) { return *static_cast<const Elements*>(address); }
+  __device__ void store(void* address) const { *static_cast<Elements*>(address) = *this; }
+  __device__ float operator[](int i) const { return i % 2 ? unpack(pairs[i / 2]).y : unpack(pairs[i / 2]).x; }
+};
+
+// Folds over the lanes that differ in bits FROM to below UPTO, in a fixed order; each of them gets the result.
+template <int FROM = 1, int UPTO = 32> __device__ inline float warp_sum(float value) {
+#pragma unroll
+  for (int bit = FROM; bit < UPTO; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+  return value;
+}
+
+template <int FROM = 1> __device__ inline float warp_max(float value) {
+#pragma unroll
+  for (int bit = FROM; bit < 32; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
+  return value;
+}
+
+__device__ inline float block_sum(float value) {
+  __shared__ float of_warp[32];
+  value = warp_sum(value);
+  __syncthreads();
+  if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
+  __syncthreads();
+  return warp_sum(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0);
+}
+
+// The MLP's nonlinearity on the gate, times up.
+__device__ inline float gated(float gate, float up, bool gelu) {
+  const float slope = gelu ? 1.5957691216f * (gate + 0.044715f * gate * gate * gate) : gate;
+  return __fdividef(gate, 1 + __expf(-slope)) * up;
+}

@@ -1,0 +1,99 @@
+// QKV post-processing of one head by one warp: an optional RMSNorm, then RoPE, then the page.
+//
+// Q, K and V each have their own pointer and stride, so they may be one packed tensor or three.
+// Rounding is spelled out, so that every kernel that includes this gets the same bits.
+#pragma once
+#include "step.cuh"
+
+struct Heads {
+  Element* queries;
+  const Element* keys;
+  const Element* values;
+  Element* key_pages;  // [kv_heads, pool_tokens, KEY_DIM]
+  Element* value_pages;
+  const float* query_gain;
+  const float* key_gain;
+  const float* angles;  // [positions, pairing_dim / 2] of (cosine, sine)
+  int query_stride;
+  int key_stride;
+  int value_stride;
+  int query_heads;
+  int kv_heads;
+  int pool_tokens;
+  int pairing_dim;
+  int norm_values;
+  float eps;
+};
+
+// Lane i holds elements 4i to 4i + 3 of every 128, and zeros past the head's end.
+template <int DIM> struct Head {
+  static constexpr int PIECES = ceil_div(DIM, 128);
+  Elements<4> pieces[PIECES];
+
+  __device__ static int column(int piece) { return 128 * piece + 4 * lane_id(); }
+
+  __device__ explicit Head(const Element* from) {
+#pragma unroll
+    for (int i = 0; i < PIECES; i++) pieces[i] = column(i) < DIM ? Elements<4>::load(from + column(i)) : Elements<4>{};
+  }
+
+  // `pairing_dim` 0 means no RoPE.
+  __device__ Head(const Element* from, bool norm, const float* gain, float eps, const float* angles, int pairing_dim)
+      : Head(from) {
+    float scale = 1;
+    if (norm) {
+      float squares = 0;
+#pragma unroll
+      for (int i = 0; i < 4 * PIECES; i++) squares = fmaf(pieces[i / 4][i % 4], pieces[i / 4][i % 4], squares);
+      scale = rsqrtf(fmaf(warp_sum(squares), 1.0f / DIM, eps));
+    }
+    const auto normed = [&](float value, int at) { return __fmul_rn(__fmul_rn(value, scale), gain ? gain[at] : 1); };
+#pragma unroll
+    for (int i = 0; i < PIECES; i++) {
+      const int at = column(i), half = pairing_dim / 2, other = at < half ? at + half : at - half;
+      if (at >= DIM) continue;
+      float values[4];
+      if (at < pairing_dim) {
+        const auto partner = Elements<4>::load(from + other);
+        const float4* turn = reinterpret_cast<const float4*>(angles + 2 * min(at, other));
+        const float4 first = turn[0], second = turn[1];
+        const float cosine[4] = {first.x, first.z, second.x, second.z}, sine[4] = {first.y, first.w, second.y, second.w};
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+          values[j] = fmaf(normed(pieces[i][j], at + j), cosine[j],
+                           __fmul_rn(normed(partner[j], other + j), at < half ? -sine[j] : sine[j]));
+      } else {
+#pragma unroll
+        for (int j = 0; j < 4; j++) values[j] = normed(pieces[i][j], at + j);
+      }
+      pieces[i] = Elements<4>::from(values);
+    }
+  }
+
+  template <int WIDTH = DIM> __device__ void store(Element* to) const {
+#pragma unroll
+    for (int i = 0; i < PIECES; i++)
+      if (column(i) < WIDTH) pieces[i].store(to + column(i));
+  }
+};
+
+__device__ inline Element* query_of(const Heads& heads, int64_t index, int head) {
+  return heads.queries + index * heads.query_stride + head * KEY_DIM;
+}
+
+__device__ inline Head<KEY_DIM> rotated(const Heads& heads, const Element* from, const float* gain, int64_t position) {
+  return {from, gain != nullptr, gain, heads.eps, heads.angles + position * heads.pairing_dim, heads.pairing_dim};
+}
+
+__device__ inline Head<KEY_DIM> append_key(const Heads& heads, const Token& token, int64_t index, int64_t head) {
+  const auto key = rotated(heads, heads.keys + index * heads.key_stride + head * KEY_DIM, heads.key_gain, token.position);
+  key.store(heads.key_pages + (head * heads.pool_tokens + token.kv_index) * KEY_DIM);
+  return key;
+}
+
+__device__ inline Head<VALUE_DIM> append_value(const Heads& heads, const Token& token, int64_t index, int64_t head) {
+  const Head<VALUE_DIM> value(heads.values + index * heads.value_stride + head * VALUE_DIM, heads.norm_values, nullptr,
+                              heads.eps, nullptr, 0);
+  value.store(heads.value_pages + (head * heads.pool_tokens + token.kv_index) * VALUE_DIM);
+  return value;
+}

@@ -1,0 +1,205 @@
+// Every PTX instruction that the kernels use, each under a plain name.
+//
+// HALF    Elements are fp16, else bf16.
+// HOPPER  Use the copy engine and dependent launch (sm_90 and sm_100). Without it, sm_80 instructions do.
+#pragma once
+
+using uint8_t = unsigned char;
+using uint16_t = unsigned short;
+using uint32_t = unsigned;
+using int64_t = long long;
+using uint64_t = unsigned long long;
+
+struct alignas(64) TensorMap { uint8_t opaque[128]; };
+
+#if HALF
+#define ELEMENT "f16"
+#else
+#define ELEMENT "bf16"
+#endif
+
+__device__ inline uint8_t* dynamic_shared() {
+  extern __shared__ __align__(1024) uint8_t memory[];
+  return memory;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Arithmetic on a pair of elements in one word, the first in the low half.
+
+__device__ inline uint32_t pack(float first, float second) {
+  uint32_t pair;
+  asm("cvt.rn." ELEMENT "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+__device__ inline float2 unpack(uint32_t pair) {
+#if HALF
+  float2 values;
+  asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+  return values;
+#else
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+#endif
+}
+
+// Keeps subnormals.
+__device__ inline uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn." ELEMENT "x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// Tensor cores. With g = lane / 4 and t = lane % 4, a lane holds
+//   a: rows g, g + 8, g, g + 8 at k = 2t, 2t, 2t + 8, 2t + 8 (and the next k)
+//   b: column g at k = 2t and 2t + 8 (and the next k)
+//   c: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+
+__device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." ELEMENT "." ELEMENT ".f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Four 8 x 8 matrices; lane i points at row i % 8 of matrix i / 8.
+__device__ inline void load_matrices(uint32_t (&a)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(shared_address(row)) : "memory");
+}
+
+__device__ inline void load_matrices_transposed(uint32_t (&a)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(shared_address(row)) : "memory");
+}
+
+__device__ inline uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Warpgroup products (sm_90 only): four warps, each with 16 rows in `a`, times 64 or 128 rows of a box in shared
+// memory. c[j] is as for mma, for the box's rows 8j to 8j + 7. They run between begin_products and finish_products.
+
+#ifdef WARPGROUPS
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// The operand starts `offset` bytes past `boxes`.
+template <int ROWS> __device__ inline void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const void* boxes, int offset) {
+  // 128-byte swizzle, and 1024 bytes from one 8 rows to the next.
+  const uint64_t descriptor = 0x4000004000000000 | ((shared_address(boxes) >> 4 & 0x3fff | 0x10000) + (offset >> 4));
+#define FOUR(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
+#define SUMS(j) FOUR(j), FOUR(j + 1), FOUR(j + 2), FOUR(j + 3), FOUR(j + 4), FOUR(j + 5), FOUR(j + 6), FOUR(j + 7)
+#define FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
+                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+  if constexpr (ROWS == 64)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEMENT "." ELEMENT "{" FIRST_32 "},"
+                 "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+                 : SUMS(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+  else
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." ELEMENT "." ELEMENT "{" FIRST_32 ","
+                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
+                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"
+                 "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+                 : SUMS(0), SUMS(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+}
+
+__device__ inline void finish_products() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Keeps the compiler from moving a register's other uses across the calls above.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+#endif
+
+// Dependent launch: the next kernel may start while this one runs, and waits before it touches our results.
+
+__device__ inline void release_next_kernel() {
+#if HOPPER
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_previous_kernel() {
+#if HOPPER
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Barriers.
+
+// Among the block's first THREADS threads.
+template <int THREADS> __device__ inline void sync_first() { asm volatile("bar.sync 1, %0;" ::"n"(THREADS) : "memory"); }
+
+__device__ inline void barrier_init(uint64_t* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+__device__ inline void barrier_arrive(uint64_t* barrier) {
+  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(shared_address(barrier)) : "memory");
+}
+
+__device__ inline void barrier_wait(uint64_t* barrier, int parity) {
+  asm volatile("{.reg .pred done; AGAIN: mbarrier."
+#if HOPPER
+               "try_wait"
+#else
+               "test_wait"
+#endif
+               ".parity.shared.b64 done, [%0], %1; @!done bra AGAIN;}"
+               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+// Orders this thread's writes to shared memory before the copy engine's.
+__device__ inline void fence_copy_engine() {
+#if HOPPER
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// Copies from global to shared memory.
+
+#if HOPPER
+// True in one lane. Unlike a test of the lane's id, it lets the compiler keep a copy's operands in uniform registers.
+__device__ inline bool elect_lane() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+__device__ inline void barrier_expect(uint64_t* barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// For data that a step reads once, which should not push activations out of L2.
+__device__ inline uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline void copy_bulk(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)), "l"(evict_first())
+               : "memory");
+}
+
+__device__ inline void copy_box(void* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)) : "memory");
+}
+#else
+// Writes zeros unless `valid`.
+__device__ inline void copy_16(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void barrier_arrive_after_copies(uint64_t* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#endif

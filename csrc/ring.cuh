@@ -1,0 +1,113 @@
+// A ring of shared-memory slots that one warp fills from global memory and READERS warps read.
+//
+// Every thread keeps its own Ring and walks the slots in the same order. Whole warps call each method.
+#pragma once
+#include "common.cuh"
+
+// A box is rows of 64 elements whose 16-byte pieces are swizzled, so that 8 rows at one column share no bank.
+constexpr int BOX_ROW_BYTES = 128;
+__device__ inline int box_offset(int row, int piece) { return row * BOX_ROW_BYTES + (piece ^ row % 8) * 16; }
+
+// A contiguous matrix that is read in boxes.
+struct Boxed {
+  TensorMap map;
+  const Element* values;
+  int rows;
+  int columns;
+};
+
+template <int SLOTS, int SLOT_BYTES, int READERS> class Ring {
+ public:
+  static_assert(SLOTS >= 1, "one slot does not fit in this GPU's shared memory");
+
+  struct Storage {
+    alignas(16) uint8_t slots[SLOTS][SLOT_BYTES];  // Boxes need it to start at a multiple of 1024 bytes.
+    uint64_t full[SLOTS], empty[SLOTS];
+  };
+
+  // The whole block constructs it together.
+  __device__ explicit Ring(Storage& storage) : storage(storage) {
+    if (threadIdx.x < SLOTS) {
+      barrier_init(storage.full + threadIdx.x, HOPPER ? 1 : 32);
+      barrier_init(storage.empty + threadIdx.x, READERS);
+      fence_copy_engine();
+    }
+    __syncthreads();
+  }
+
+  // `bytes` is the total of the copies that follow.
+  __device__ uint8_t* begin_fill(uint32_t bytes) {
+    barrier_wait(storage.empty + slot, phase ^ 1);
+#if HOPPER
+    if (lane_id() == 0) barrier_expect(storage.full + slot, bytes);
+    __syncwarp();
+#endif
+    return storage.slots[slot];
+  }
+
+  __device__ void copy_runs(uint8_t* to, int to_stride, const uint8_t* from, int64_t from_stride, int runs, int bytes) {
+#if HOPPER
+#ifdef COPY_LANES
+    if (lane_id() < runs) copy_bulk(to + lane_id() * to_stride, from + lane_id() * from_stride, bytes, storage.full + slot);
+#else
+    if (elect_lane())
+#pragma unroll 4
+      for (int run = 0; run < runs; run++) copy_bulk(to + run * to_stride, from + run * from_stride, bytes, storage.full + slot);
+#endif
+#else
+    for (int run = 0; run < runs; run++)
+      for (int at = 16 * lane_id(); at < bytes; at += 512)
+        copy_16(to + run * to_stride + at, from + run * from_stride + at, true);
+#endif
+  }
+
+  // BOXES boxes of ROWS rows, side by side in the matrix. What lies outside the matrix reads as zero.
+  template <int ROWS, int BOXES> __device__ void copy_boxes(uint8_t* to, const Boxed& matrix, int first_row, int first_column) {
+    constexpr int BOX_BYTES = ROWS * BOX_ROW_BYTES;
+#if HOPPER
+    if (elect_lane())
+      for (int box = 0; box < BOXES; box++)
+        copy_box(to + box * BOX_BYTES, &matrix.map, first_column + 64 * box, first_row, storage.full + slot);
+#else
+    for (int i = lane_id(); i < ROWS * BOXES * 8; i += 32) {
+      const int row = i / (BOXES * 8), piece = i % (BOXES * 8), column = first_column + 8 * piece;
+      const bool inside = first_row + row < matrix.rows && column >= 0 && column < matrix.columns;
+      copy_16(to + piece / 8 * BOX_BYTES + box_offset(row, piece % 8),
+              matrix.values + (inside ? int64_t(first_row + row) * matrix.columns + column : 0), inside);
+    }
+#endif
+  }
+
+  __device__ void end_fill() {
+#if !HOPPER
+    barrier_arrive_after_copies(storage.full + slot);
+#endif
+    advance();
+  }
+
+  // The filling warp's last call.
+  __device__ void finish_filling() {
+#if !HOPPER
+    await_copies();
+#endif
+  }
+
+  __device__ uint8_t* begin_read() {
+    barrier_wait(storage.full + slot, phase);
+    return storage.slots[slot];
+  }
+
+  __device__ void end_read() {
+    __syncwarp();
+    if (lane_id() == 0) barrier_arrive(storage.empty + slot);
+    advance();
+  }
+
+ private:
+  __device__ void advance() {
+    if (++slot == SLOTS) slot = 0, phase ^= 1;
+  }
+
+  Storage& storage;
+  int slot = 0, phase = 0;
+};

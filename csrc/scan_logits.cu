@@ -1,0 +1,94 @@
+// scan_logits: applies bias and penalties, and sums up each band of 512 logits for pick_token.
+//
+// Penalties count the slot's tokens up to the row's position afresh, so they need no state of their own.
+// Shapes:  bands [rows, ceil(vocab_size / 512)]; biases [slots, bias_stride].
+// Launch:  a warp for each band; blockIdx.y is the row.
+#include "sampling.cuh"
+
+struct Bias {
+  int id;
+  float value;
+};
+
+struct Args {
+  Logits logits;
+  const Bias* biases;
+  Band* bands;
+  int bias_stride;
+};
+
+constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCK_IDS = WARPS * BAND;
+constexpr int IN_PROMPT = 1 << 30;  // Beside a count of occurrences in the output.
+
+__device__ void adjust(const Args& args, const Token& token, const Sampling& sampling, int band, float (&values)[PER_LANE]) {
+  __shared__ float bias[BLOCK_IDS];
+  __shared__ int seen[BLOCK_IDS];
+  const int first_id = blockIdx.x * BLOCK_IDS;
+  for (int i = threadIdx.x; i < BLOCK_IDS; i += THREADS) bias[i] = 0, seen[i] = 0;
+  __syncthreads();
+  for (int i = threadIdx.x; i < sampling.bias_count; i += THREADS) {
+    const Bias entry = args.biases[token.slot * args.bias_stride + i];
+    if (uint32_t(entry.id - first_id) < BLOCK_IDS) bias[entry.id - first_id] = entry.value;
+  }
+  if (has_penalties(sampling)) {
+    const int* history = args.logits.history + int64_t(token.slot) * args.logits.history_stride;
+#pragma unroll 4
+    for (int position = threadIdx.x; position <= token.position; position += THREADS) {
+      const uint32_t at = history[position] - first_id;
+      if (at < BLOCK_IDS) position < sampling.prompt_tokens ? atomicOr(seen + at, IN_PROMPT) : atomicAdd(seen + at, 1);
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) {
+    const int id = id_in_band(band, i), marks = seen[id - first_id], repeats = marks & ~IN_PROMPT;
+    float value = values[i] + bias[id - first_id];
+    if (marks) value = value > 0 ? value / sampling.repetition_penalty : value * sampling.repetition_penalty;
+    if (repeats) value -= sampling.presence_penalty + repeats * sampling.frequency_penalty;
+    values[i] = value;
+    if (id < args.logits.vocab_size) args.logits.adjusted[int64_t(blockIdx.y) * args.logits.stride + id] = value;
+  }
+}
+
+__device__ float peak_of(const float (&values)[PER_LANE]) {
+  float peak = -INFINITE;
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) peak = fmaxf(peak, values[i]);
+  return warp_max(peak);
+}
+
+KERNEL(scan_logits, THREADS, 2) {
+  await_previous_kernel();
+  const Logits& logits = args.logits;
+  const int row = blockIdx.y, band = blockIdx.x * WARPS + warp_id(), bands = ceil_div(logits.vocab_size, BAND);
+  float values[PER_LANE];
+  load_band(logits.raw + int64_t(row) * logits.stride, band, logits.vocab_size, values);
+  const int token_index = logits.logit_tokens[row];
+  if (token_index < 0) return;
+  const Token token = logits.tokens[token_index];
+  const Sampling sampling = logits.sampling[token.slot];
+
+  Band summary = {peak_of(values)};
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) {
+    summary.raw_total += __expf(values[i] - summary.raw_peak);
+    if (id_in_band(band, i) >= logits.token_limit) values[i] = -INFINITE;
+  }
+  summary.raw_total = warp_sum(summary.raw_total);
+  summary.peak = summary.listed_peak = peak_of(values);
+  if (is_adjusted(sampling)) {
+    adjust(args, token, sampling, band, values);
+    summary.peak = peak_of(values);
+  }
+
+  const Draw draw(sampling, token.position);
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++) {
+    if (values[i] == -INFINITE) continue;
+    summary.total += draw.weight(values[i], summary.peak);
+    summary.best.consider(draw.candidate(values[i], id_in_band(band, i)));
+  }
+  summary.total = warp_sum(summary.total);
+  summary.best = summary.best.best_of_warp();
+  if (lane_id() == 0 && band < bands) args.bands[row * bands + band] = summary;
+}

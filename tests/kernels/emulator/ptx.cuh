@@ -1,0 +1,113 @@
+// Stands in for csrc/ptx.cuh. Copies finish at once, so this finds wrong indices and deadlocks, but no races.
+#pragma once
+#include "cuda.h"
+
+struct alignas(64) TensorMap {
+  const uint16_t* values;
+  int64_t rows, columns, box_rows;
+  uint8_t unused[96];
+};
+
+alignas(1024) static uint8_t shared_memory[SHARED_BYTES + 16];
+static uint8_t* dynamic_shared() { return shared_memory; }
+
+static float widen(uint32_t bits) { return HALF ? std::bit_cast<_Float16>(uint16_t(bits)) : __uint_as_float(bits << 16); }
+static uint32_t narrow(double value) {
+  if (HALF) return std::bit_cast<uint16_t>(_Float16(value));
+  const uint32_t bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+static uint32_t pack(float first, float second) { return narrow(first) | narrow(second) << 16; }
+static float2 unpack(uint32_t pair) { return {widen(pair), widen(pair >> 16)}; }
+static uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) { return narrow(double(widen(a >> shift)) * widen(b >> shift) + widen(c >> shift)); };
+  return half(0) | half(16) << 16;
+}
+
+struct Fragments { uint32_t a[4], b[2]; };
+
+template <class B> static void multiply_rows(float (&c)[4], const Fragments* all, B b) {
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 16; k++) c[i] += widen(all[4 * g + k / 2 % 4].a[i / 2 + k / 8 * 2] >> k % 2 * 16) * b(2 * t + i % 2, k);
+}
+
+static void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const Fragments* all = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  multiply_rows(c, all, [&](int n, int k) { return widen(all[4 * n + k / 2 % 4].b[k / 8] >> k % 2 * 16); });
+}
+
+static uint16_t& swizzled(const void* box, int row, int column) {
+  const size_t at = static_cast<const uint8_t*>(box) - shared_memory + 128 * row + 2 * column;
+  emulator::require(at < SHARED_BYTES, "a box lies outside shared memory");
+  return *reinterpret_cast<uint16_t*>(shared_memory + (at ^ (at >> 7 & 7) << 4));
+}
+
+template <int ROWS> static void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const uint8_t* boxes, int offset) {
+  const Fragments* all = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}});
+  for (int j = 0; j < ROWS / 8; j++)
+    multiply_rows(c[j], all, [&](int n, int k) { return widen(swizzled(boxes + offset, 8 * j + n, k)); });
+}
+static void begin_products() {}
+static void finish_products() {}
+template <class T> static void pin(T&) {}
+
+static void load_matrices(uint32_t (&a)[4], const void* row) {
+  const uint4* rows = emulator::exchange(*static_cast<const uint4*>(row));
+  for (int i = 0; i < 4; i++) a[i] = (&rows[8 * i + threadIdx.x % 32 / 4].x)[threadIdx.x % 4];
+}
+
+static uint32_t transpose_matrix(uint32_t pair) {
+  const uint32_t* all = emulator::exchange(pair);
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const auto element = [&](int row) { return all[4 * row + g / 2] >> g % 2 * 16 & 0xffff; };
+  return element(2 * t) | element(2 * t + 1) << 16;
+}
+
+static void load_matrices_transposed(uint32_t (&a)[4], const void* row) {
+  load_matrices(a, row);
+  for (uint32_t& pair : a) pair = transpose_matrix(pair);
+}
+
+static bool elect_lane() { return threadIdx.x % 32 == 0; }
+static void release_next_kernel() {}
+static void await_previous_kernel() {}
+static void fence_copy_engine() {}
+template <int THREADS> static void sync_first() { emulator::meet(emulator::block_barriers[1], THREADS); }
+
+struct Barrier { int32_t bytes; uint8_t arrivals, pending, phase; };
+
+static void barrier_update(uint64_t* word, int arrivals, int bytes) {
+  Barrier& barrier = *reinterpret_cast<Barrier*>(word);
+  emulator::require(barrier.pending >= arrivals, "too many arrivals at a barrier");
+  barrier.pending -= arrivals, barrier.bytes += bytes, emulator::progress++;
+  if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.arrivals, barrier.phase ^= 1;
+}
+static void barrier_init(uint64_t* word, uint8_t arrivals) { *reinterpret_cast<Barrier*>(word) = {0, arrivals, arrivals, 0}; }
+static void barrier_arrive(uint64_t* word) { barrier_update(word, 1, 0); }
+static void barrier_expect(uint64_t* word, int bytes) { barrier_update(word, 1, bytes); }
+static void barrier_arrive_after_copies(uint64_t* word) { barrier_arrive(word); }
+static void barrier_wait(uint64_t* word, int parity) {
+  while (reinterpret_cast<Barrier*>(word)->phase == parity) emulator::yield();
+  __syncwarp();  // A warp's lanes see a phase together.
+}
+
+static void copy_16(void* to, const void* from, bool valid) {
+  emulator::require((uintptr_t(to) | uintptr_t(from)) % 16 == 0, "a copy is not aligned");
+  valid ? memcpy(to, from, 16) : memset(to, 0, 16);
+}
+static void await_copies() {}
+
+static void copy_bulk(uint8_t* to, const uint8_t* from, int bytes, uint64_t* barrier) {
+  emulator::require(bytes % 16 == 0, "a copy's size is not aligned");
+  for (int at = 0; at < bytes; at += 16) copy_16(to + at, from + at, true);
+  barrier_update(barrier, 0, -bytes);
+}
+
+static void copy_box(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
+  emulator::require((to - shared_memory) % 1024 == 0 && column % 8 == 0, "a box is not aligned");
+  for (int64_t r = row; r < row + map->box_rows; r++)
+    for (int c = column; c < column + 64; c++)
+      swizzled(to, r - row, c - column) = r < map->rows && c >= 0 && c < map->columns ? map->values[r * map->columns + c] : 0;
+  barrier_update(barrier, 0, -128 * map->box_rows);
+}

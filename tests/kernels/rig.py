@@ -1,0 +1,76 @@
+"""The CUDA back end and the reference side by side."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from oarlock.core.plan import StepLimits
+from oarlock.kernels.buffers import Buffers, Region
+from oarlock.kernels.cuda.backend import CudaBackend
+from oarlock.kernels.cuda.gpu import Gpu
+from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.reference.backend import ReferenceBackend
+from oarlock.kernels.state import DeviceState
+from tests.kernels.emulator.launcher import EmulatingLauncher
+
+H100 = Gpu((9, 0), 132, 232_448, hopper=True)
+SMALLEST_SHARED_BYTES = 101_376  # sm_86, sm_89 and sm_120
+CPU = torch.device("cpu")
+
+
+@dataclass
+class Target:
+    """Where kernels run: on the GPU or emulated, with Hopper's instructions or without."""
+
+    emulated: bool
+    portable: bool
+    cache: object
+
+    @property
+    def device(self):
+        return CPU if self.emulated else torch.device("cuda", 0)
+
+    def launcher(self, dtype):
+        gpu = replace(H100, sms=6) if self.emulated else Gpu.of(self.device)
+        if self.portable:
+            gpu = replace(gpu, hopper=False, shared_bytes=SMALLEST_SHARED_BYTES)
+        return (EmulatingLauncher if self.emulated else Launcher)(gpu, dtype, self.cache)
+
+
+class Rig:
+    def __init__(self, target, dtype=torch.bfloat16, limits=StepLimits(8, 64, 64, 256), kv_heads=1):  # noqa: B008
+        self.device, self.dtype = target.device, dtype
+        sizes = dict.fromkeys(Region, 4 << 20) | {Region.WORKSPACE: 64 << 20}
+        self.buffers = Buffers(sizes, self.device)
+        self.cuda = CudaBackend(target.launcher(dtype), self.buffers, DeviceState(limits, self.device), kv_heads)
+        self.reference = ReferenceBackend(DeviceState(limits, CPU))
+        self.generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape, scale=1.0):
+        """Float32 on the CPU, of values that the kernels' dtype holds exactly."""
+        return (torch.randn(shape, generator=self.generator) * scale).to(self.dtype).float()
+
+    def ours(self, tensor):
+        return tensor.to(self.device, self.dtype)
+
+    def poisoned(self, *shape, dtype=None):
+        return torch.full(shape, torch.nan, dtype=dtype or self.dtype, device=self.device)
+
+    def begin_step(self, shape):
+        """On both back ends, from the reference's state."""
+        self.cuda.state.words.copy_(self.reference.state.words)
+        self.cuda.begin_step(shape)
+        self.reference.begin_step(shape)
+        self.settle()
+
+    def settle(self):
+        """Kernels read weights and splits early; in a real step those were finished long before."""
+        torch.get_device_module(self.device).synchronize()
+
+    def assert_close(self, got, want, roundings=2):
+        """Within so many roundings to the kernels' dtype, of each row's largest value."""
+        bound = roundings * torch.finfo(self.dtype).eps * want.abs().amax(-1, keepdim=True)
+        excess = ((got.cpu().float() - want).abs() - bound).nan_to_num(torch.inf)
+        assert excess.max() <= 0, (
+            f"{int((excess > 0).sum())} of {want.numel()} wrong, first at {(excess > 0).nonzero()[0]}"
+        )

@@ -1,0 +1,78 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from oarlock.core.arithmetic import round_up
+from oarlock.core.plan import Admission, StepLimits
+from oarlock.core.requests import Sampling
+from oarlock.kernels.buffers import Buffers
+from oarlock.kernels.state import RESULT, StepShape
+from oarlock.runner.slots import Slots
+from oarlock.runner.uploads import Uploads
+from tests.kernels.rig import CPU, Rig
+
+PROMPT, LENGTH = 20, 300
+
+
+def random_sampling(pick, vocabulary):
+    return Sampling(
+        temperature=pick.choice([0, 1e-12, 0.05, 0.7, 1, 1, 3]),
+        top_k=pick.choice([0, 0, 1, 3, 50, 700, 2**31 - 1]),
+        top_p=pick.choice([1, 1, 0.9, 0.3, 1e-12]),
+        min_p=pick.choice([0, 0, 0.05, 1]),
+        seed=pick.getrandbits(64),
+        repetition_penalty=pick.choice([1, 1, 1.7, 0.6]),
+        presence_penalty=pick.choice([0, 0, 1.5]),
+        frequency_penalty=pick.choice([0, 0, -0.7]),
+        logit_bias={pick.randrange(vocabulary): pick.uniform(-9, 9) for _ in range(pick.choice([0, 0, 40]))},
+        logprobs=pick.choice([None, 0, 3, 20]),
+    )
+
+
+def sample_on_both(rig, admissions, logits, token_limit):
+    state = rig.reference.state
+    uploads = Uploads(state.words, Buffers({}, CPU))
+    slots = Slots(state, uploads, token_limit)
+    for admission in admissions:
+        slots.admit(admission)
+        state.rows[admission.slot] = torch.tensor([admission.slot, LENGTH - 2, 1, 1, admission.slot, admission.slot])
+    uploads.flush()
+    state.row_count[0] = len(admissions)
+    rig.begin_step(StepShape(len(logits), 0))
+    ours = rig.poisoned(len(logits), round_up(logits.shape[1], 8), dtype=torch.float32)[:, : logits.shape[1]]
+    rig.cuda.sample(ours.copy_(logits), token_limit)
+    rig.reference.sample(logits, token_limit)
+    assert torch.equal(rig.cuda.state.history.cpu(), state.history)
+    got, want = (s.results[: len(admissions)].cpu().numpy().view(RESULT)[:, 0] for s in (rig.cuda.state, state))
+    assert got["id"].tolist() == want["id"].tolist()
+    return got, want
+
+
+@pytest.mark.parametrize(("vocabulary", "token_limit"), [(7, 7), (1024, 1000), (9001, 8100), (128_256, 128_256)])
+def test_sampling_matches_reference(target, vocabulary, token_limit):
+    if target.emulated and (target.portable or vocabulary > 10_000):
+        pytest.skip("slow to emulate, and the same code")
+    rows = 40
+    rig, pick = Rig(target, limits=StepLimits(rows, 64, 64, LENGTH)), random.Random(vocabulary)
+    logits = torch.randn(rows + 1, vocabulary, generator=rig.generator) * torch.linspace(0.5, 5, rows + 1)[:, None]
+    logits[::3] = logits[::3].round()  # Ties.
+    admissions = []
+    for slot in range(rows):
+        likely = logits[slot].topk(min(30, vocabulary)).indices.tolist()
+        sampling = random_sampling(pick, vocabulary)
+        admissions.append(Admission(slot, pick.choices(likely, k=LENGTH), PROMPT, sampling, score=slot % 10 == 9))
+    got, want = sample_on_both(rig, admissions, logits, token_limit)
+    assert got["top"]["id"].tolist() == want["top"]["id"].tolist()
+    np.testing.assert_allclose(got["logprob"], want["logprob"], atol=1e-4)
+    np.testing.assert_allclose(got["top"]["logprob"], want["top"]["logprob"], atol=1e-4)
+
+
+def test_a_row_that_is_not_finite_fails_alone(target):
+    rig = Rig(target, limits=StepLimits(4, 64, 64, LENGTH))
+    logits = rig.random(4, 3000)
+    logits[0], logits[1, 2999], logits[2, 5] = torch.nan, torch.nan, torch.inf
+    sampling = Sampling(temperature=1, top_p=0.5, top_k=9, logprobs=2)
+    got, _ = sample_on_both(rig, [Admission(slot, [1] * LENGTH, PROMPT, sampling) for slot in range(4)], logits, 3000)
+    assert got["id"][:3].tolist() == [-1, -1, -1] and got["id"][3] >= 0

@@ -1,0 +1,38 @@
+"""Sums and gathers between the ranks of one replica: NCCL on GPUs, gloo on CPUs."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from oarlock.core.sharding import Shard
+
+
+class Collectives:
+    """With one rank there is no process group, and nothing to exchange."""
+
+    def __init__(self, shard: Shard, device: torch.device, store_path: str) -> None:
+        self.shard = shard
+        self._device = device
+        if shard.ranks > 1:
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo",
+                store=dist.FileStore(store_path, shard.ranks),
+                rank=shard.rank,
+                world_size=shard.ranks,
+                device_id=device if device.type == "cuda" else None,
+            )
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        if self.shard.ranks > 1:
+            dist.all_reduce(tensor)
+
+    def all_gather(self, part: Tensor, parts: Tensor) -> None:
+        """parts[r] becomes rank r's part. Needs several ranks."""
+        dist.all_gather_into_tensor(parts.flatten(0, 1), part)
+
+    def exchange(self, number: int) -> list[int]:
+        """Every rank's number, in rank order. It waits for the device, so it is for start-up."""
+        numbers = torch.zeros(self.shard.ranks, dtype=torch.int64, device=self._device)
+        numbers[self.shard.rank] = number
+        self.all_reduce(numbers)
+        return numbers.tolist()

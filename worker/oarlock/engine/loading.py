@@ -1,0 +1,94 @@
+"""Brings one rank from a checkpoint to a runner that is ready for plans."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from oarlock.checkpoint.config import read_spec
+from oarlock.checkpoint.source import open_source
+from oarlock.comm.collectives import Collectives
+from oarlock.core.errors import StartupError
+from oarlock.core.messages import Progress, Ready
+from oarlock.core.plan import PAGE_TOKENS
+from oarlock.core.settings import RankConfig, Settings
+from oarlock.core.spec import ModelSpec
+from oarlock.kernels.backend import Backend
+from oarlock.kernels.buffers import Buffers
+from oarlock.kernels.cuda.backend import CudaBackend, check_supported
+from oarlock.kernels.cuda.gpu import Gpu
+from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.reference.backend import ReferenceBackend
+from oarlock.kernels.state import DeviceState
+from oarlock.layers.context import RankContext
+from oarlock.models.decoder import Decoder
+from oarlock.models.llama import load_decoder
+from oarlock.planner.memory import buffer_sizes, pool_pages, step_limits
+from oarlock.runner.runner import Runner
+
+
+def make_context(
+    settings: Settings, spec: ModelSpec, device: torch.device, collectives: Collectives, launcher: Launcher | None
+) -> RankContext:
+    """With a launcher the back end is CUDA, and without one plain torch."""
+    limits, shard = step_limits(settings, spec), collectives.shard
+    state = DeviceState(limits, device)
+    backend: Backend
+    if launcher is None:
+        backend = ReferenceBackend(state)
+        buffers = Buffers(buffer_sizes(spec, shard, limits, backend.dtype, sms=0), device)
+    else:
+        check_supported(spec)
+        buffers = Buffers(buffer_sizes(spec, shard, limits, launcher.dtype, launcher.gpu.sms), device)
+        kv_heads = max(len(shard.heads(layer.attention).kv) for layer in spec.layers)
+        backend = CudaBackend(launcher, buffers, state, kv_heads)
+    return RankContext(backend, buffers, collectives)
+
+
+def load_model(
+    config: RankConfig, collectives: Collectives, report: Callable[[Progress], None]
+) -> tuple[ModelSpec, Decoder]:
+    settings, folder, device = config.settings, Path(config.folder), torch.device(config.device)
+    spec = read_spec(folder)
+    launcher = None
+    if device.type == "cuda":
+        launcher = Launcher(Gpu.of(device), getattr(torch, spec.dtype), Path(config.kernel_cache))
+    context = make_context(settings, spec, device, collectives, launcher)
+    source = open_source(folder, spec, device, settings.random_weights)
+    try:
+        return spec, load_decoder(
+            context, spec, source, lambda done: report(Progress("weights", done, len(spec.layers)))
+        )
+    finally:
+        source.close()
+
+
+def start_runner(config: RankConfig, decoder: Decoder, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
+    settings, device = config.settings, torch.device(config.device)
+    collectives, limits = decoder.context.collectives, decoder.context.backend.state.limits
+    step_bytes = sum(matrix.data.nbytes for matrix in decoder.matrices)
+    vocabulary = decoder.vocabulary
+    weight_bytes = step_bytes + (0 if vocabulary.head is vocabulary.embedding else vocabulary.embedding.data.nbytes)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    all_step_bytes = sum(collectives.exchange(step_bytes))  # Ranks that share a GPU have all loaded after this.
+    bytes_before_kv = weight_bytes
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        bytes_before_kv = total - free
+
+    token_bytes = sum(layer.attention.token_bytes for layer in decoder.layers)
+    pages = min(collectives.exchange(pool_pages(settings, limits, token_bytes, device)))
+    kv_tokens = pages * PAGE_TOKENS
+    if kv_tokens < (settings.max_context or 1):
+        raise StartupError(
+            f"the KV pool has room for {kv_tokens} tokens after {weight_bytes / 1e9:.1f} GB of weights; "
+            "lower --max-context, or raise --gpu-memory-fraction, --gpus or --kv-tokens"
+        )
+    runner = Runner(decoder, pages, config.token_limit)
+    runner.warm_up(lambda done, total: report(Progress("graphs", done, total)))
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return runner, Ready(
+        min(limits.max_context, kv_tokens), kv_tokens, name, weight_bytes, bytes_before_kv, all_step_bytes
+    )

@@ -1,0 +1,80 @@
+"""A rank's whole life."""
+
+import gc
+from contextlib import ExitStack, closing, suppress
+
+import torch
+from msgspec.structs import replace
+
+from oarlock.comm.channel import Channel, ChannelClosed, Listener
+from oarlock.comm.collectives import Collectives
+from oarlock.core.errors import StartupError
+from oarlock.core.messages import Progress, ToReplica
+from oarlock.core.plan import PAGE_TOKENS, StepPlan
+from oarlock.core.settings import RankConfig
+from oarlock.core.sharding import Shard
+from oarlock.core.spec import ModelSpec
+from oarlock.engine.loading import load_model, start_runner
+from oarlock.engine.loop import follow, lead
+from oarlock.scheduler.scheduler import Scheduler
+
+_CONNECT_SECONDS = 60
+_ATTENTION_SLOWDOWN = 2.5  # Prefill attention reaches this much less of the GPU's arithmetic than the products do.
+
+
+def run_rank(config: RankConfig) -> None:
+    """Returns when the driver, or the leader, closes its channel."""
+    device = torch.device(config.device)
+    with torch.inference_mode(), suppress(ChannelClosed), ExitStack() as stack:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+            torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        _serve(config, Collectives(Shard(config.rank, config.settings.gpus), device, config.store_path), stack)
+
+
+def _serve(config: RankConfig, collectives: Collectives, stack: ExitStack) -> None:
+    # A failing rank leaves its channels open: the launcher then reports its error, and not that of a peer.
+    upstream, followers = _connect(config, collectives)
+
+    def report(progress: Progress) -> None:
+        if config.rank == 0:
+            upstream.send(progress)
+
+    try:
+        spec, decoder = load_model(config, collectives, report)
+        buffers = stack.enter_context(closing(decoder.context.buffers))
+        stack.enter_context(buffers.on(buffers.compute_stream))
+        runner, ready = start_runner(config, decoder, report)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"{config.device} has too little free memory for this model: {error}") from error
+    gc.freeze()  # A full collection over torch's objects would stall every stream.
+    if config.rank > 0:
+        follow(upstream, runner)
+    limits = replace(decoder.context.backend.state.limits, max_context=ready.max_context)
+    scheduler = Scheduler(
+        limits, ready.kv_tokens // PAGE_TOKENS, config.settings.prefix_cache, _context_per_token(spec)
+    )
+    upstream.send(ready)
+    lead(upstream, followers, scheduler, runner)
+
+
+def _connect(config: RankConfig, collectives: Collectives) -> tuple[Channel, list[Channel]]:
+    """The channel that this rank takes orders from, and those it gives orders to."""
+    if config.rank > 0:
+        return Channel.connect(("127.0.0.1", collectives.exchange(0)[0]), config.secret, StepPlan), []
+    with closing(Listener(config.secret)) as listener:
+        collectives.exchange(listener.address[1])
+        followers = [listener.accept(None, _CONNECT_SECONDS) for _ in range(1, config.settings.gpus)]
+    return Channel.connect(config.driver_address, config.secret, ToReplica), followers
+
+
+def _context_per_token(spec: ModelSpec) -> float:
+    """The context at which a token's attention takes as long as its products."""
+    products = attention = 0
+    for layer in spec.layers:
+        heads = layer.attention
+        head_width = heads.key_dim + heads.value_dim
+        products += spec.hidden * ((heads.query_heads + heads.kv_heads) * head_width + 3 * layer.mlp.intermediate)
+        attention += heads.query_heads * head_width
+    return products / attention / _ATTENTION_SLOWDOWN

@@ -1,0 +1,1 @@
+"""The CUDA back end: compiles the kernels in csrc/ and launches them."""

@@ -1,0 +1,112 @@
+"""Loads kernel variants and launches them on torch's current stream."""
+
+import ctypes
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from oarlock.kernels.cuda.arguments import layout_of
+from oarlock.kernels.cuda.compiler import Compiler, Variant
+from oarlock.kernels.cuda.driver import call
+from oarlock.kernels.cuda.gpu import Gpu
+
+BOX_COLUMNS = 64
+
+
+class Launcher:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, cache: Path) -> None:
+        self.gpu = gpu
+        self.dtype = dtype
+        self._compiler = Compiler(gpu.architecture, cache)
+        self._common_defines = (("HALF", int(dtype == torch.float16)), ("HOPPER", int(gpu.hopper)))
+        self._functions: dict[Variant, Any] = {}
+        self._wanted: set[Variant] | None = None
+
+    def launch(
+        self,
+        kernel: str,
+        defines: Mapping[str, int | str],
+        grid: tuple[int, int],
+        threads: int,
+        *,
+        shared_bytes: int = 0,
+        overlap: bool = True,
+        **arguments: Any,
+    ) -> None:
+        """With `overlap`, the kernel may start before the previous one ends, and must wait for it itself."""
+        variant = Variant(kernel, (*self._common_defines, ("SHARED_BYTES", shared_bytes), *defines.items()))
+        layout = layout_of(kernel)
+        packed = ctypes.create_string_buffer(layout.size)
+        layout.pack_into(packed, 0, arguments)
+        if self._wanted is None:
+            self._run(variant, grid, threads, shared_bytes, overlap and self.gpu.hopper, packed)
+        else:
+            self._wanted.add(variant)
+
+    def compile_for(self, work: Callable[[], None]) -> None:
+        """Calls `work` with launches turned off, then compiles side by side all that it asked for."""
+        wanted = self._wanted = set()
+        try:
+            work()
+        finally:
+            self._wanted = None
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(self._compiler.cubin, wanted))
+
+    def boxed(self, matrix: Tensor, box_rows: int) -> dict[str, Any]:
+        """A `Boxed` argument, for a contiguous tensor whose last dimension is the columns."""
+        columns = matrix.shape[-1]
+        rows = matrix.numel() // columns
+        tensor_map = self._tensor_map(matrix.data_ptr(), rows, columns, box_rows) if self.gpu.hopper else None
+        return {"map": tensor_map, "values": matrix, "rows": rows, "columns": columns}
+
+    def _tensor_map(self, address: int, rows: int, columns: int, box_rows: int) -> bytes:
+        wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+        tensor_map = call(
+            driver.cuTensorMapEncodeTiled,
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            2,
+            address,
+            [wide(columns), wide(rows)],
+            [wide(2 * columns)],
+            [narrow(BOX_COLUMNS), narrow(box_rows)],
+            [narrow(1), narrow(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(tensor_map.getPtr(), 128)
+
+    def _run(
+        self, variant: Variant, grid: tuple[int, int], threads: int, shared_bytes: int, overlap: bool, packed: Any
+    ) -> None:
+        if variant not in self._functions:
+            self._functions[variant] = self._load(variant, shared_bytes)
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        config.hStream = torch.cuda.current_stream().cuda_stream
+        if overlap:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        parameters = ctypes.c_void_p(ctypes.addressof(packed))
+        call(driver.cuLaunchKernelEx, config, self._functions[variant], ctypes.addressof(parameters), 0)
+
+    def _load(self, variant: Variant, shared_bytes: int) -> Any:
+        module = call(driver.cuModuleLoadData, self._compiler.cubin(variant))
+        function = call(driver.cuModuleGetFunction, module, variant.kernel.encode())
+        names = driver.CUfunction_attribute
+        call(driver.cuFuncSetAttribute, function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+        # An SM must drain before it changes this setting, so every kernel asks for the same.
+        call(driver.cuFuncSetAttribute, function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
+        return function

@@ -1,0 +1,69 @@
+"""Sampling written the obvious way, with a sort. The noise is the kernels', so both draw the same tokens."""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from oarlock.kernels.state import BIAS, RESULT, SAMPLING, DeviceState
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    bits = bits + _GOLDEN
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ bits >> np.uint64(31)
+
+
+def gumbel_noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
+    key = _mix(_mix(np.array([seed], dtype=np.uint64)) + np.uint64(position))
+    bits = _mix(key + np.arange(count, dtype=np.uint64) * _GOLDEN) >> np.uint64(32)
+    return -np.log(-np.log1p(-np.minimum((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)))
+
+
+def _adjust(
+    logits: NDArray[np.float32], sampling: np.void, biases: NDArray[np.void], seen: NDArray[np.int32]
+) -> NDArray[np.float32]:
+    logits = logits.copy()
+    logits[biases["id"]] += biases["value"]
+    penalty = sampling["repetition_penalty"]
+    logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    output, repeats = np.unique(seen[sampling["prompt_tokens"] :], return_counts=True)
+    logits[output] -= sampling["presence_penalty"] + repeats.astype(np.float32) * sampling["frequency_penalty"]
+    return logits
+
+
+def _draw(logits: NDArray[np.float32], sampling: np.void, position: int) -> int:
+    if sampling["temperature"] == 0:
+        return int(logits.argmax())
+    scaled = (logits.astype(np.float64) - logits.max()) / sampling["temperature"]
+    descending = np.sort(scaled)[::-1]
+    if 0 < sampling["top_k"] < len(descending):
+        descending = descending[descending >= descending[sampling["top_k"] - 1]]
+    weights = np.exp(descending)
+    kept = weights >= sampling["min_p"]
+    if sampling["top_p"] < 1:
+        kept &= weights.cumsum() - weights < sampling["top_p"] * weights.sum()
+    floor = descending[kept].min(initial=0)
+    noise = gumbel_noise(int(sampling["seed"]), position, len(scaled))
+    return int(np.where(scaled >= floor, scaled + noise, -np.inf).argmax())
+
+
+def sample_row(state: DeviceState, row: int, slot: int, position: int, logits: Tensor, token_limit: int) -> None:
+    sampling = state.sampling[slot].numpy().view(SAMPLING)[0]
+    result = state.results[row].numpy().view(RESULT)[0]
+    history = state.history[slot].numpy()
+    logprobs = logits.log_softmax(0).numpy()
+    finite = not np.isnan(logprobs[0])
+    if not sampling["score"]:
+        biases = state.biases[slot].numpy().view(BIAS)[: sampling["bias_count"]]
+        adjusted = _adjust(logits.numpy(), sampling, biases, history[: position + 1])
+        history[position + 1] = _draw(adjusted[:token_limit], sampling, position) if finite else 0
+    result["id"] = history[position + 1] if finite else -1
+    result["logprob"] = logprobs[history[position + 1]]
+    if count := sampling["top_logprobs"]:
+        likeliest = np.argsort(-logits.numpy()[:token_limit], kind="stable")[:count]
+        result["top"]["id"][: len(likeliest)] = likeliest
+        result["top"]["logprob"][: len(likeliest)] = logprobs[likeliest]

@@ -1,0 +1,55 @@
+"""Keeps each slot's tokens, sampling settings and page table on the device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from oarlock.core.plan import Admission, PageGrant
+from oarlock.core.requests import GREEDY_BELOW
+from oarlock.kernels.state import BIAS, SAMPLING, DeviceState
+from oarlock.runner.uploads import Uploads
+
+
+class Slots:
+    def __init__(self, state: DeviceState, uploads: Uploads, token_limit: int) -> None:
+        self._state = state
+        self._uploads = uploads
+        self._token_limit = token_limit
+        self.pages: list[list[int]] = [[] for _ in range(state.limits.slots)]
+        self.top_logprobs: dict[int, int] = {}  # Of the slots that list any.
+
+    def admit(self, admission: Admission) -> None:
+        state, slot, sampling = self._state, admission.slot, admission.sampling
+        listed = min(sampling.logprobs or 0, self._token_limit)
+        derived = {
+            "temperature": 0 if sampling.temperature < GREEDY_BELOW else sampling.temperature,
+            "top_k": min(sampling.top_k, self._token_limit),
+            "top_logprobs": listed,
+            "score": admission.score,
+            "prompt_tokens": admission.prompt_tokens,
+            "bias_count": len(sampling.logit_bias),
+            "unused": 0,
+        }
+        record = tuple(derived[name] if name in derived else getattr(sampling, name) for name in SAMPLING.names or ())
+        for part, values in (
+            (state.history, np.array(admission.token_ids, dtype=np.int32)),
+            (state.sampling, np.array([record], dtype=SAMPLING)),
+            (state.biases, np.array(list(sampling.logit_bias.items()), dtype=BIAS)),
+        ):
+            if values.nbytes > part[0].nbytes:
+                raise ValueError(f"{len(values)} entries of {values.dtype} do not fit in a slot")
+            self._uploads.put(part, slot * part.stride(0), values.view(np.int32))
+        self.top_logprobs.pop(slot, None)
+        if listed:
+            self.top_logprobs[slot] = listed
+
+    def grant(self, grants: Sequence[PageGrant]) -> None:
+        stride = self._state.page_table.stride(0)
+        offsets: list[int] = []
+        pages: list[int] = []
+        for grant in grants:
+            self.pages[grant.slot][grant.index :] = grant.pages
+            first = grant.slot * stride + grant.index
+            offsets += range(first, first + len(grant.pages))
+            pages += grant.pages
+        self._uploads.put_at(self._state.page_table, offsets, pages)
