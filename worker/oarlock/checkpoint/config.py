@@ -112,4 +112,4 @@ def _attention(config: _Llama, values: dict[str, Any], where: str) -> AttentionS
     if head_dim % 2 or head_dim > 4096:
         raise CheckpointError(f"{where}: head_dim {head_dim} must be even and at most 4096")
     rope = read_rope(values, head_dim, config.max_position_embeddings, where)
-    return AttentionSpec(heads, kv_heads, head_dim, head_dim, head_dim**-0.5, rope, config.attention_bias)
+    return AttentionSpec(heads, kv_heads, head_dim, head_dim, head_dim**-0.5, rope, *[config.attention_bias] * 2)

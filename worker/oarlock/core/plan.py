@@ -11,6 +11,7 @@ from msgspec import Struct
 from oarlock.core.requests import Sampling
 
 PAGE_TOKENS = 16
+NO_ADAPTER = -1
 CONTINUE = -1  # As a row's start: go on from the slot's length on the device.
 
 
@@ -22,6 +23,8 @@ class Admission(Struct, frozen=True, array_like=True):
     prompt_tokens: int
     sampling: Sampling
     score: bool = False
+    adapter: int = NO_ADAPTER  # A slot of the adapter pool.
+    long_rope: bool = False  # Every position of this slot uses the long frequencies.
 
 
 class PageGrant(Struct, frozen=True, array_like=True):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Device = Literal["cuda", "cpu"]
 RandomFormat = Literal["bf16", "int4"]
+DecodeCopy = Literal["fp8", "fp8+int4", "int4"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -26,8 +27,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     prefix_cache: Annotated[bool, Meta(description="reuse the KV pages of prompts that start alike")] = True
     kv_tokens: Annotated[Count | None, Meta(description="the KV pool's size, instead of what memory allows")] = None
     step_tokens: Annotated[Count, Meta(description="a step's budget; longer prompts are computed in chunks")] = 2048
+    decode_weights: Annotated[DecodeCopy | None, Meta(description="decode from a smaller, lossy copy")] = None
+    fp8_kv: Annotated[bool, Meta(description="keep keys and values in FP8, which is lossy")] = False
+    max_adapters: Annotated[Count, Meta(description="how many LoRA adapters the GPU holds at once")] = 4
+    max_lora_rank: Annotated[Count, Meta(description="the highest rank that an adapter may have")] = 64
     share_gpu: Annotated[bool, Meta(description="put every rank on one GPU, to test tensor parallelism")] = False
     random_weights: Annotated[RandomFormat | None, Meta(description="read no weights, for benchmarks")] = None
+
+    @property
+    def adapter_slots(self) -> int:
+        """Zero where no adapter can ever be loaded, so that no memory is spent on them."""
+        return 0
 
 
 class RankConfig(Struct, frozen=True, kw_only=True):
