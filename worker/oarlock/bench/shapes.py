@@ -1,4 +1,4 @@
-"""Models to time with random weights: the shapes of Llama 3.2 1B, 3.1 8B and 3.1 70B."""
+"""Models to time with random weights: the shapes of Llama 3.2 1B, 3.1 8B and 3.1 70B, and of Qwen and Gemma."""
 
 import json
 from pathlib import Path
@@ -29,10 +29,57 @@ def _llama(hidden: int, intermediate: int, layers: int, heads: int, tied: bool, 
     }
 
 
+def _qwen3(hidden: int, intermediate: int, layers: int, heads: int, tied: bool) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        "vocab_size": 151_936,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 40_960,
+        "rope_theta": 1_000_000.0,
+    }
+
+
+def _gemma(model_type: str, hidden: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
+    return {
+        "model_type": model_type,
+        "dtype": "bfloat16",
+        "hidden_size": hidden,
+        "intermediate_size": 4 * hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 2,
+        "head_dim": 256,
+        "sliding_window": 1024,
+    } | others
+
+
 SHAPES = {
     "1b": _llama(2048, 8192, 16, 32, tied=True, rope_factor=32.0),
     "8b": _llama(4096, 14336, 32, 32, tied=False, rope_factor=8.0),
     "70b": _llama(8192, 28672, 80, 64, tied=False, rope_factor=8.0),
+    "qwen3-4b": _qwen3(2560, 9728, 36, 32, tied=True),
+    "qwen3-8b": _qwen3(4096, 12288, 36, 32, tied=False),
+    "qwen3-32b": _qwen3(5120, 25600, 64, 64, tied=False),
+    "gemma3-12b": _gemma("gemma3_text", 3840, 48, 16, rope_scaling={"rope_type": "linear", "factor": 8.0}),
+    "gemma4-31b": _gemma(
+        "gemma4_text",
+        5376,
+        60,
+        32,
+        global_head_dim=512,
+        num_global_key_value_heads=4,
+        attention_k_eq_v=True,
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=30.0,
+        max_position_embeddings=262_144,
+    ),
 }
 
 

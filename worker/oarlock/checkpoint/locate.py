@@ -1,9 +1,11 @@
 """Turns the model that a user names into a folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from oarlock.checkpoint.config import read_config
-from oarlock.checkpoint.shards import INDEX, UNSHARDED, indexed_shards
+from oarlock.checkpoint.shards import INDEX, UNSHARDED, indexed_shards, write_sparse
 from oarlock.core.errors import CheckpointError
 
 SMALL_FILES = [
@@ -21,6 +23,34 @@ SMALL_FILES = [
 
 
 def locate(model: str, revision: str | None) -> Path:
+    if local := _local_folder(model, revision):
+        return local
+    folder = _download_small_files(model, revision)
+    return _download(model, revision, [*UNSHARDED, *indexed_shards(folder)])
+
+
+def locate_headers(model: str, revision: str | None, scratch: Path) -> Path:
+    """Like locate, but a hub model's weights are not downloaded: it is put in `scratch`, with every tensor zero."""
+    if local := _local_folder(model, revision):
+        return local
+    from huggingface_hub import get_safetensors_metadata
+
+    folder = _download_small_files(model, revision)
+    with _hub_errors(model, revision):
+        files = get_safetensors_metadata(model, revision=revision).files_metadata
+    for name in SMALL_FILES:
+        if (folder / name).exists():
+            (scratch / name).symlink_to(folder / name)
+    for name, file in files.items():
+        header = {
+            key: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": tensor.data_offsets}
+            for key, tensor in file.tensors.items()
+        }
+        write_sparse(scratch / name, header)
+    return scratch
+
+
+def _local_folder(model: str, revision: str | None) -> Path | None:
     path = Path(model).expanduser()
     if path.is_dir():
         if revision is not None:
@@ -28,16 +58,30 @@ def locate(model: str, revision: str | None) -> Path:
         return path.resolve()
     if path.exists():
         raise CheckpointError(f"{model} is a file; name the checkpoint's folder")
+    return None
+
+
+def _download_small_files(model: str, revision: str | None) -> Path:
+    """Refuses what it can before any weight is fetched."""
     folder = _download(model, revision, SMALL_FILES)
-    read_config(folder)  # Refuse a model before fetching its weights.
-    return _download(model, revision, [*UNSHARDED, *indexed_shards(folder)])
+    read_config(folder)
+    indexed_shards(folder)
+    return folder
 
 
 def _download(model: str, revision: str | None, files: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(model, revision):
+        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+
+
+@contextmanager
+def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+        yield
     except errors.HFValidationError as error:
         raise CheckpointError(f"the folder {model} does not exist") from error
     except errors.GatedRepoError as error:
@@ -46,6 +90,8 @@ def _download(model: str, revision: str | None, files: list[str]) -> Path:
         raise CheckpointError(f"{model} has no revision {revision}") from error
     except errors.RepositoryNotFoundError as error:
         raise CheckpointError(f"{model} is neither a folder nor a hub model; a private one needs HF_TOKEN") from error
+    except (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError) as error:
+        raise CheckpointError(f"{model} has no readable {UNSHARDED[0]} or {INDEX}") from error
     except OSError as error:
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"{model} is not a folder, and downloading it failed: {cause}") from error

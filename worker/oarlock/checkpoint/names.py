@@ -38,8 +38,7 @@ def module_names(tensor_names: Iterable[str]) -> set[str]:
 def stored_module(spec: ModelSpec, name: str, exists: Callable[[str], bool]) -> StoredModule | None:
     """`exists` says whether the checkpoint has a module of some name."""
     for candidate in [StoredModule(name), *_fused(spec, name)]:
-        prefixes = _HEAD_PREFIXES if name == HEAD else _BODY_PREFIXES
-        for prefix in prefixes:
+        for prefix in _HEAD_PREFIXES if name == HEAD else _BODY_PREFIXES:
             if exists(stored := prefix + candidate.name.removeprefix("model.")):
                 return StoredModule(stored, candidate.first_row, candidate.fused_rows)
     return None

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from oarlock.checkpoint.fields import Positive, parse, unsupported
+from oarlock.checkpoint.fields import Positive, parse, refuse_features, unsupported
 from oarlock.core.errors import CheckpointError
 from oarlock.core.settings import Count
 from oarlock.core.spec import RopeSpec
@@ -16,13 +16,20 @@ from oarlock.core.spec import RopeSpec
 # Models learn with frequencies rounded to float32, and a long context multiplies any difference.
 Frequencies = NDArray[np.float32]
 
+_UNSUPPORTED = {
+    "mrope_section": "multimodal RoPE",
+    "llama_4_scaling_beta": "scaling queries by position",
+    "short_mscale": "a magnitude for each length",
+    "long_mscale": "a magnitude for each length",
+}
 
-class _Rope(Struct, kw_only=True):
+
+class RopeKeys(Struct, kw_only=True):
+    max_position_embeddings: Count
     original_max_position_embeddings: Count
+    rope_type: str
     rope_theta: Annotated[float, Meta(gt=1, le=1e38)] = 10000.0
-    rope_type: str | None = None
-    type: str = "default"  # The older name of rope_type.
-    partial_rotary_factor: float | None = None
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] | None = None
     factor: Positive | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
@@ -32,41 +39,51 @@ class _Rope(Struct, kw_only=True):
     beta_fast: Positive | None = None
     beta_slow: Positive | None = None
     truncate: bool = True
+    short_factor: list[Positive] | None = None
+    long_factor: list[Positive] | None = None
+
+    @property
+    def stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+
+    @property
+    def switches(self) -> bool:
+        """Whether a sequence can grow long enough to get other frequencies."""
+        return self.rope_type == "longrope" and self.max_position_embeddings > self.original_max_position_embeddings
 
 
-def read_rope(config: dict[str, Any], head_dim: int, max_context: int, where: str) -> RopeSpec:
-    """Where the old and the new keys disagree, the one that transformers reads wins."""
-
-    def top_level(*keys: str) -> dict[str, Any]:
-        return {key: config[key] for key in keys if config.get(key) is not None}
-
-    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
-    nested = parse(config.get(key) or {}, dict[str, Any], f"{where}: {key}")
-    if any(isinstance(value, dict) for value in nested.values()):
-        raise CheckpointError(f"{where}: {key} that differ by layer are not supported")
-    values = {"original_max_position_embeddings": max_context} | top_level("rope_theta", "partial_rotary_factor")
-    rope = parse(values | nested | top_level("original_max_position_embeddings"), _Rope, where)
-
-    kind = rope.rope_type or rope.type
+def parse_rope(keys: dict[str, Any], max_context: int, may_be_partial: bool, where: str) -> RopeKeys:
+    if any(isinstance(value, dict) for value in keys.values()):
+        raise CheckpointError(f"{where}: RoPE parameters that differ by layer are not supported in this family")
+    refuse_features(keys, _UNSUPPORTED, where)
+    kind = keys.get("rope_type") or keys.get("type", "default")  # The second is the older name.
+    fixed = {"rope_type": kind, "max_position_embeddings": max_context}
+    rope = parse({"original_max_position_embeddings": max_context} | keys | fixed, RopeKeys, where)
     if kind not in _SCALINGS:
         raise unsupported(where, "rope_type", kind, _SCALINGS)
     if kind == "default" and rope.factor not in (None, 1):
-        raise CheckpointError(f"{where}: {key} has a factor, but no rope_type that uses one")
-    if rope.partial_rotary_factor not in (None, 1):
-        raise unsupported(where, "partial_rotary_factor", rope.partial_rotary_factor, [1])
-    if kind == "yarn" and rope.factor is None:
-        rope.factor = max_context / rope.original_max_position_embeddings
+        raise CheckpointError(f"{where}: RoPE has a factor, but no rope_type that uses one")
+    if rope.partial_rotary_factor not in (None, 1) and not may_be_partial and kind != "proportional":
+        raise CheckpointError(f"{where}: in this family, partial_rotary_factor needs rope_type proportional")
+    return rope
 
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+
+def rope_spec(rope: RopeKeys, head_dim: int, where: str) -> RopeSpec:
+    turning = int(head_dim * (rope.partial_rotary_factor or 1))
+    pairing_dim = head_dim if rope.rope_type == "proportional" else turning
+    if turning < 2 or pairing_dim % 2:
+        raise CheckpointError(f"{where}: partial_rotary_factor turns {turning} elements, which do not pair up")
+    exponents = 2 * np.arange(turning // 2, dtype=np.float32) / np.float32(pairing_dim)
     unscaled = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
     try:
-        frequencies, magnitude = _SCALINGS[kind](rope, unscaled)
+        frequencies, magnitude = _SCALINGS[rope.rope_type](rope, unscaled)
+        long_frequencies = tuple(_divide_each(rope, "long_factor", unscaled).tolist()) if rope.switches else None
     except ValueError as error:
-        raise CheckpointError(f"{where}: rope_type {kind} needs {error}") from error
-    return RopeSpec(head_dim, tuple(frequencies.tolist()), magnitude)
+        raise CheckpointError(f"{where}: rope_type {rope.rope_type} needs {error}") from error
+    return RopeSpec(pairing_dim, tuple(frequencies.tolist()), magnitude, long_frequencies)
 
 
-def _required(rope: _Rope, key: str) -> float:
+def _required(rope: RopeKeys, key: str) -> float:
     if (value := getattr(rope, key)) is None:
         raise ValueError(key)
     return float(value)
@@ -79,11 +96,11 @@ def _slow_down(frequencies: Frequencies, factor: float, kept: NDArray[Any]) -> F
     return blended
 
 
-def _linear(rope: _Rope, frequencies: Frequencies) -> tuple[Frequencies, float]:
+def _linear(rope: RopeKeys, frequencies: Frequencies) -> tuple[Frequencies, float]:
     return frequencies / np.float32(_required(rope, "factor")), 1.0
 
 
-def _llama3(rope: _Rope, frequencies: Frequencies) -> tuple[Frequencies, float]:
+def _llama3(rope: RopeKeys, frequencies: Frequencies) -> tuple[Frequencies, float]:
     low, high = _required(rope, "low_freq_factor"), _required(rope, "high_freq_factor")
     if high < low:
         raise ValueError("a high_freq_factor of at least low_freq_factor")
@@ -92,8 +109,8 @@ def _llama3(rope: _Rope, frequencies: Frequencies) -> tuple[Frequencies, float]:
     return _slow_down(frequencies, _required(rope, "factor"), kept), 1.0
 
 
-def _yarn(rope: _Rope, frequencies: Frequencies) -> tuple[Frequencies, float]:
-    factor, pairs = _required(rope, "factor"), len(frequencies)
+def _yarn(rope: RopeKeys, frequencies: Frequencies) -> tuple[Frequencies, float]:
+    factor, pairs = rope.stretch, len(frequencies)
 
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(rope.original_max_position_embeddings / (turns * math.tau), rope.rope_theta)
@@ -110,9 +127,25 @@ def _yarn(rope: _Rope, frequencies: Frequencies) -> tuple[Frequencies, float]:
     return _slow_down(frequencies, factor, kept), rope.attention_factor or magnitude
 
 
-_SCALINGS: dict[str, Callable[[_Rope, Frequencies], tuple[Frequencies, float]]] = {
+def _divide_each(rope: RopeKeys, key: str, frequencies: Frequencies) -> Frequencies:
+    if len(factors := getattr(rope, key) or []) != len(frequencies):
+        raise ValueError(f"a {key} of {len(frequencies)} numbers")
+    return frequencies / np.array(factors, np.float32)
+
+
+def _longrope(rope: RopeKeys, frequencies: Frequencies) -> tuple[Frequencies, float]:
+    if rope.original_max_position_embeddings < 2:
+        raise ValueError("an original_max_position_embeddings of at least 2")
+    magnitude = math.sqrt(1 + math.log(max(rope.stretch, 1), rope.original_max_position_embeddings))
+    return _divide_each(rope, "short_factor", frequencies), rope.attention_factor or magnitude
+
+
+_SCALINGS: dict[str, Callable[[RopeKeys, Frequencies], tuple[Frequencies, float]]] = {
     "default": lambda _, frequencies: (frequencies, 1.0),
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,
+    "longrope": _longrope,
+    "dynamic": lambda _, frequencies: (frequencies, 1.0),  # It acts only past max_position_embeddings.
+    "proportional": lambda rope, frequencies: (frequencies / np.float32(rope.factor or 1), 1.0),
 }

@@ -1,5 +1,6 @@
 """Finds and opens a checkpoint's safetensors files."""
 
+import json
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
@@ -48,3 +49,13 @@ def open_tensors(folder: Path, framework: Literal["np", "pt"], stack: ExitStack)
             raise CheckpointError(f"{path} repeats the tensor {min(repeated)} of another file")
         tensors |= {name: file.get_slice(name) for name in names}
     return tensors
+
+
+def write_sparse(path: Path, header: dict[str, dict[str, Any]]) -> None:
+    """A safetensors file whose data is a hole, which takes no space on disk."""
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # Aligns the data.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + max((tensor["data_offsets"][1] for tensor in header.values()), default=0))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from oarlock.checkpoint.dialects.choose import choose_dialects
 from oarlock.checkpoint.dialects.dialect import Part
+from oarlock.checkpoint.names import EMBEDDING, HEAD, StoredModule, is_unused, module_names, stored_module
 from oarlock.checkpoint.tensors import FLOATS, Tensors
 from oarlock.core.spec import ModelSpec
 from oarlock.formats.weight import Weight
@@ -14,35 +15,45 @@ from oarlock.formats.weight import Weight
 
 class StoredSource:
     def __init__(self, folder: Path, spec: ModelSpec, device: torch.device) -> None:
-        self._tied_head = spec.tied_head
+        self._spec = spec
         self._dialects = choose_dialects(folder)
         self._tensors = Tensors(folder, device, getattr(torch, spec.dtype))
+        self._modules = module_names(self._tensors.unread)
 
     def has(self, tensor_name: str) -> bool:
-        return tensor_name in self._tensors
+        module, _, leaf = tensor_name.rpartition(".")
+        return f"{self._find(module).name}.{leaf}" in self._tensors
 
     def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
-        values = self._tensors.read(tensor_name, FLOATS, (length,), range(length) if part is None else part)
+        module, _, leaf = tensor_name.rpartition(".")
+        stored = self._find(module)
+        rows = stored.rows(range(length) if part is None else part)
+        values = self._tensors.read(f"{stored.name}.{leaf}", FLOATS, (stored.fused_rows or length,), rows)
         return values.to(self._tensors.dtype)
 
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
-        tied = ["model.embed_tokens", "lm_head"]  # A tied pair may be saved under either name.
-        for module in tied if self._tied_head and module_name in tied else [module_name]:
-            for dialect in self._dialects:
-                if self.has(f"{module}.{dialect.marker}"):
-                    return dialect.read(self._tensors, Part(module, shape, rows, columns))
-        names = " or ".join(f"{module_name}.{dialect.marker}" for dialect in self._dialects)
+        tied = self._spec.tied_head and module_name in (EMBEDDING, HEAD)  # Then it may be saved under either name.
+        stored = self._find(EMBEDDING, HEAD) if tied else self._find(module_name)
+        part = Part(stored.name, (stored.fused_rows or shape[0], shape[1]), stored.rows(rows), columns)
+        for dialect in self._dialects:
+            if f"{stored.name}.{dialect.marker}" in self._tensors:
+                return dialect.read(self._tensors, part)
+        names = " or ".join(f"{stored.name}.{dialect.marker}" for dialect in self._dialects)
         raise self._tensors.error(names, "is missing")
 
     def check_all_used(self) -> None:
         for name in sorted(self._tensors.unread):
-            if not self._is_harmless(name):
+            if not is_unused(self._spec, name) and not self._is_zero_bias(name):
                 raise self._tensors.error(name, "has no place in the model that config.json describes")
-
-    def _is_harmless(self, name: str) -> bool:
-        if name.endswith(".bias"):  # AutoGPTQ saves a bias of zeros for every projection.
-            return not self._tensors.read(name, FLOATS, self._tensors.shape(name)).any()
-        return ".rotary_emb." in name
 
     def close(self) -> None:
         self._tensors.close()
+
+    def _find(self, *names: str) -> StoredModule:
+        """The first that is stored. Failing that, the first name as it is, for an error to quote."""
+        found = (stored_module(self._spec, name, self._modules.__contains__) for name in names)
+        return next(filter(None, found), StoredModule(names[0]))
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ saves one for every projection."""
+        return name.endswith(".bias") and not self._tensors.read(name, FLOATS, self._tensors.shape(name)).any()

@@ -1,0 +1,143 @@
+"""Tiny random models of every family, which between them use every feature of the decoder."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.checkpoints import TINY_LLAMA
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+SCALING_THRESHOLD = 100  # Where scaled RoPE's original context ends.
+
+_COMMON = TINY_LLAMA | {"intermediate_size": 384, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_ORIGINAL = {"original_max_position_embeddings": SCALING_THRESHOLD}
+_GEMMA3 = {"head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 37}
+_GEMMA4 = {"vocab_size_per_layer_input": 256, "sliding_window": 41, "final_logit_softcapping": 6.0}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+
+
+def _model(model_type, **keys):
+    return {"model_type": model_type} | _COMMON | keys
+
+
+def _multimodal(model_type, vision, **keys):
+    return {"model_type": model_type, "text_config": _COMMON | keys, "vision_config": _VISION | vision}
+
+
+FAMILIES = {
+    "llama2": _model("llama", num_key_value_heads=4, rope_scaling={"rope_type": "dynamic", "factor": 2.0}),
+    "llama3": _model(
+        "llama",
+        tie_word_embeddings=True,
+        attention_bias=True,
+        mlp_bias=True,
+        rope_theta=500000.0,
+        rope_scaling={"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        | _ORIGINAL,
+    ),
+    "mistral": _model("mistral", head_dim=128, num_key_value_heads=1, sliding_window=23),
+    "ministral": _model("ministral", head_dim=64, sliding_window=70, layer_types=[FULL, SLIDING]),
+    "qwen2": _model(
+        "qwen2",
+        use_sliding_window=True,
+        sliding_window=50,
+        max_window_layers=1,
+        rope_scaling={"rope_type": "yarn", "factor": 5.12} | _ORIGINAL,
+    ),
+    "qwen3": _model("qwen3", head_dim=128, tie_word_embeddings=True, rope_theta=1e6),
+    "phi3": _model("phi3", hidden_size=288, num_attention_heads=3, num_key_value_heads=3, sliding_window=47),
+    "phi4": _model(
+        "phi3",
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        tie_word_embeddings=True,
+        partial_rotary_factor=0.75,
+        rope_scaling={
+            "rope_type": "longrope",
+            "short_factor": [1 + pair / 50 for pair in range(48)],
+            "long_factor": [1.5 + pair / 4 for pair in range(48)],
+        },
+        **_ORIGINAL,
+    ),
+    "gemma3": _model(
+        "gemma3_text",
+        **_GEMMA3 | {"head_dim": 256},
+        num_hidden_layers=3,
+        num_key_value_heads=1,
+        sliding_window_pattern=2,
+        rope_local_base_freq=5000.0,
+        final_logit_softcapping=6.0,
+        attn_logit_softcapping=1.0,
+    ),
+    "gemma3-multimodal": _multimodal(
+        "gemma3",
+        {"image_size": 32, "patch_size": 2},
+        **_GEMMA3,
+        layer_types=[SLIDING, FULL],
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+        final_logit_softcapping=6.0,
+    ),
+    "gemma4": _model(
+        "gemma4_text",
+        **_GEMMA4,
+        num_hidden_layers=3,
+        layer_types=[SLIDING, SLIDING, FULL],
+        head_dim=256,
+        global_head_dim=512,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        attention_bias=True,
+        hidden_size_per_layer_input=0,
+    ),
+    "gemma4-multimodal": _multimodal(
+        "gemma4",
+        {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8, "patch_size": 2},
+        **_GEMMA4,
+        num_hidden_layers=5,
+        layer_types=[SLIDING, FULL, SLIDING, SLIDING, FULL],
+        intermediate_size=192,
+        head_dim=64,
+        global_head_dim=128,
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=48,
+    ),
+    "gemma4-unified": _model(
+        "gemma4_unified_text",
+        sliding_window=41,
+        num_hidden_layers=3,
+        layer_types=[SLIDING, FULL, FULL],
+        tie_word_embeddings=False,
+        head_dim=64,
+        global_head_dim=192,
+        num_global_key_value_heads=1,
+        attention_k_eq_v=True,
+        num_kv_shared_layers=1,
+    ),
+}
+
+
+def write_family(name, folder, **overrides):
+    """Saves the model in bfloat16, with no tokenizer, and returns what was saved as a float32 transformers model."""
+    config = AutoConfig.for_model(**copy.deepcopy(FAMILIES[name] | overrides))
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    scalars = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("layer_scalar")]
+    for key, tensor in [*model.named_parameters(), *scalars]:
+        tensor.normal_(*_distribution(config.model_type, key, tensor.shape), generator=generator)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def _distribution(model_type, key, shape):
+    """A mean and deviation that give attention scores a deviation near 1, and logits near 2."""
+    if len(shape) > 1:
+        return 0, (2 if "embed_tokens." in key or "lm_head" in key else 1) / shape[-1] ** 0.5
+    if key.endswith("bias"):
+        return 0, 0.2
+    if key.endswith("layer_scalar"):
+        return 0.8, 0.1
+    if model_type.startswith("gemma4") and key.endswith(("q_norm.weight", "k_norm.weight")):
+        return shape[0] ** -0.25, 0.2 * shape[0] ** -0.25  # Nothing else scales its scores.
+    return (0 if model_type.startswith("gemma3") else 1), 0.2
