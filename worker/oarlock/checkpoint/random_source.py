@@ -1,46 +1,87 @@
 """Random weights for benchmarks, made on the device."""
 
 import zlib
+from dataclasses import dataclass
+from math import log2
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
 from oarlock.checkpoint.dialects.dialect import Part
-from oarlock.checkpoint.dialects.int_grid import IntGrid
+from oarlock.checkpoint.dialects.grid import PER_CHANNEL, Grid
+from oarlock.core.arithmetic import ceil_div
 from oarlock.core.settings import RandomFormat
 from oarlock.core.spec import ModelSpec
+from oarlock.formats.codes import E2M1
 from oarlock.formats.dense import DenseWeight
-from oarlock.formats.packed_int import word_count
+from oarlock.formats.quantized import Code, Fp8Activations, QuantizedWeight
 from oarlock.formats.weight import Weight
 
-_GROUP = 128
-_CODE_DEVIATION = 4.64  # Root mean square of -8 to 7.
 _LOGIT_DEVIATION = 1.5
+_FP8_DEVIATION = 64.0
+_QUANTILES = [NormalDist().inv_cdf(0.5 + 0.4677083 * step / (8 if step > 0 else 7)) for step in range(-7, 9)]
+_NF4 = tuple(quantile / _QUANTILES[-1] for quantile in _QUANTILES)
+# Projections that read the same input share an act-order, as they do in real checkpoints.
+_INPUTS = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "o_proj": 1, "gate_proj": 2, "up_proj": 2, "down_proj": 3}
+
+
+@dataclass(frozen=True, slots=True)
+class _Recipe:
+    code: Code
+    group: int
+    scale_type: torch.dtype | None = None  # By default the model's.
+    table: tuple[float, ...] | None = None
+    zeros: bool = False
+    offsets: bool = False
+    act_order: bool = False
+    activations: Fp8Activations | None = None
+
+    @property
+    def code_deviation(self) -> float:
+        if self.table is not None:
+            return float(torch.tensor(self.table).std(correction=0))
+        return float(2**self.code.bits / 12**0.5) if self.code.is_integer else _FP8_DEVIATION
+
+
+_RECIPES: dict[RandomFormat, _Recipe] = {
+    "int4": _Recipe(Code.UINT4, 128),
+    "int4-zeros": _Recipe(Code.UINT4, 128, zeros=True),
+    "int4-act-order": _Recipe(Code.UINT4, 128, act_order=True),
+    "int8": _Recipe(Code.UINT8, 128),
+    "nf4": _Recipe(Code.TABLE4, 64, torch.float32, _NF4),
+    "affine4": _Recipe(Code.UINT4, 64, offsets=True),
+    "affine8": _Recipe(Code.UINT8, 64, offsets=True),
+    "fp8": _Recipe(Code.E4M3, PER_CHANNEL, torch.float32, activations=Fp8Activations("token")),
+    "fp8-block": _Recipe(Code.E4M3, 128, torch.float32, activations=Fp8Activations("group")),
+    "fp8-e5m2": _Recipe(Code.E5M2, PER_CHANNEL, torch.float32),
+    "mxfp4": _Recipe(Code.TABLE4, 32, torch.uint8, E2M1),
+    "mxfp8": _Recipe(Code.E4M3, 32, torch.uint8),
+    "nvfp4": _Recipe(Code.TABLE4, 16, torch.float8_e4m3fn, E2M1),
+}
 
 
 class RandomSource:
     """Each tensor is drawn whole, from its name, and then cut, so that every rank count runs the same model."""
 
     def __init__(self, spec: ModelSpec, device: torch.device, weight_format: RandomFormat) -> None:
+        self._spec, self._device, self._format = spec, device, weight_format
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._device = device
-        self._format = weight_format
-        self._tied_head = spec.tied_head
 
     def has(self, tensor_name: str) -> bool:
-        return not tensor_name.endswith(".bias") and not (self._tied_head and tensor_name.startswith("lm_head."))
+        return not tensor_name.endswith(".bias") and not (self._spec.tied_head and tensor_name.startswith("lm_head."))
 
     def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
-        values = self._normal(tensor_name, (length,), 0.1, mean=0 if tensor_name.endswith(".bias") else 1)
+        mean = 0 if tensor_name.endswith(".bias") else 1 - (self._spec.norm_offset if "norm" in tensor_name else 0)
+        values = self._draws(tensor_name).normal((length,), 0.1, mean)
         return values if part is None else values[part.start : part.stop].clone()
 
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
-        projection = module_name.endswith("_proj")
-        deviation = (1 if projection else _LOGIT_DEVIATION) / shape[1] ** 0.5
-        if projection and self._format == "int4":
-            return self._int4(Part(module_name, shape, rows, columns), deviation)
-        values = self._normal(module_name, shape, deviation)
-        return DenseWeight(values if (len(rows), len(columns)) == shape else _cut(values, rows, columns).clone())
+        block, _, role = module_name.rpartition(".")
+        draws, part = self._draws(module_name), Part(module_name, shape, rows, columns)
+        if role not in _INPUTS:
+            return draws.dense(part, _LOGIT_DEVIATION)
+        return draws.projection(self._format, part, order_seed=_seed(f"{block}.{_INPUTS[role]}"))
 
     def check_all_used(self) -> None:
         """There are no files, so nothing is left over."""
@@ -48,23 +89,81 @@ class RandomSource:
     def close(self) -> None:
         """There are no files to close."""
 
-    def _int4(self, part: Part, deviation: float) -> Weight:
-        grid, (rows, columns) = IntGrid(part, _GROUP), part.shape
-        codes = torch.empty((rows, word_count(columns)), dtype=torch.int32, device=self._device)
-        codes.random_(-(2**31), 2**31, generator=self._generator(part.module))
-        # Scales of both signs: codes average below their zero, which would otherwise push every output one way.
-        scales = self._normal(f"{part.module}.scales", (rows, grid.all_groups), 0.1)
-        scales = (scales + torch.ones_like(scales).copysign(scales)) * (deviation / _CODE_DEVIATION)
-        codes, scales = _cut(codes, part.rows, grid.column_words), _cut(scales, part.rows, grid.groups)
-        return grid.weight(codes, scales, None, self._dtype)
-
-    def _normal(self, name: str, shape: tuple[int, ...], deviation: float, mean: float = 0) -> Tensor:
-        values = torch.empty(shape, dtype=self._dtype, device=self._device)
-        return values.normal_(mean, deviation, generator=self._generator(name))
-
-    def _generator(self, name: str) -> torch.Generator:
-        return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+    def _draws(self, name: str) -> "_Draws":
+        generator = torch.Generator("cpu" if self._device.type == "meta" else self._device)
+        return _Draws(generator.manual_seed(_seed(name)), self._device, self._dtype)
 
 
-def _cut(whole: Tensor, rows: range, columns: range) -> Tensor:
-    return whole[rows.start : rows.stop, columns.start : columns.stop]
+def random_weight(
+    weight_format: RandomFormat,
+    rows: int,
+    columns: int,
+    generator: torch.Generator,
+    dtype: torch.dtype = torch.bfloat16,
+) -> Weight:
+    """On the generator's device, of deviation near columns^-0.5. One generator gives one act-order for each width."""
+    part = Part("a random weight", (rows, columns), range(rows), range(columns))
+    return _Draws(generator, generator.device, dtype).projection(weight_format, part, generator.initial_seed())
+
+
+def _seed(name: str) -> int:
+    return zlib.crc32(name.encode())
+
+
+@dataclass(frozen=True, slots=True)
+class _Draws:
+    generator: torch.Generator
+    device: torch.device
+    dtype: torch.dtype
+
+    def normal(self, shape: tuple[int, ...], deviation: float, mean: float = 0) -> Tensor:
+        values = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return values.normal_(mean, deviation, generator=self.generator)
+
+    def dense(self, part: Part, gain: float) -> DenseWeight:
+        values, rows, columns = self.normal(part.shape, gain / part.shape[1] ** 0.5), part.rows, part.columns
+        cut = values[rows.start : rows.stop, columns.start : columns.stop]
+        return DenseWeight(values if cut.shape == values.shape else cut.clone(memory_format=torch.contiguous_format))
+
+    def projection(self, weight_format: RandomFormat, part: Part, order_seed: int) -> Weight:
+        if weight_format == "bf16":
+            return self.dense(part, 1)
+        return self._quantized(_RECIPES[weight_format], part, order_seed)
+
+    def _quantized(self, recipe: _Recipe, part: Part, order_seed: int) -> QuantizedWeight:
+        (rows, columns), code, group_of = part.shape, recipe.code, None
+        if recipe.act_order:
+            group_of = torch.randperm(columns, generator=torch.Generator().manual_seed(order_seed)) // recipe.group
+        grid = Grid(part, self.device, recipe.group, group_of)
+        shape, middle = (rows, grid.all_groups), 2 ** (code.bits - 1)
+        size = 1 / columns**0.5 / recipe.code_deviation
+        spread, row_scales = grid.take_groups(self.normal(shape, 0.1, mean=1)).float(), None
+        if code.is_integer or recipe.table is _NF4:
+            # These codes do not average to zero, so scales of one sign would push every output one way.
+            spread = spread.copysign(grid.take_groups(self.normal(shape, 1)))
+        if recipe.scale_type == torch.uint8:
+            scales = (127 + log2(size) + 4 * (spread - 1)).round().to(torch.uint8)
+        elif recipe.scale_type == torch.float8_e4m3fn:
+            scales = (spread * _FP8_DEVIATION).to(recipe.scale_type)
+            row_scales = spread.new_full((len(part.rows),), size / _FP8_DEVIATION)
+        else:
+            scales = (spread * size).to(recipe.scale_type or self.dtype)
+        return grid.weight(
+            code,
+            grid.take_codes(self._codes(code, rows, columns), code.bits),
+            scales,
+            zeros=grid.take_groups(self._bytes(shape, middle - 2, middle + 2)) if recipe.zeros else None,
+            offsets=scales * (0.5 - middle) if recipe.offsets else None,
+            row_scales=row_scales,
+            table=recipe.table,
+            activations=recipe.activations,
+        )
+
+    def _codes(self, code: Code, rows: int, columns: int) -> Tensor:
+        if code not in (Code.E4M3, Code.E5M2):
+            return self._bytes((rows, ceil_div(columns * code.bits, 8)), 0, 256)
+        values = self.normal((rows, columns), _FP8_DEVIATION).clamp_(-448, 448)
+        return values.to(torch.float8_e4m3fn if code is Code.E4M3 else torch.float8_e5m2)
+
+    def _bytes(self, shape: tuple[int, int], low: int, stop: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.uint8, device=self.device).random_(low, stop, generator=self.generator)

@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from oarlock.formats.dense import DenseWeight
-from oarlock.formats.packed_int import PackedIntWeight
+from oarlock.formats.quantized import QuantizedWeight
 
-Weight = DenseWeight | PackedIntWeight
+Weight = DenseWeight | QuantizedWeight
+W = TypeVar("W", bound=Weight)
 
 
 def same_format(weights: Sequence[Weight]) -> bool:
     return len({(type(weight), weight.layout) for weight in weights}) == 1
 
 
-def concat_rows(weights: Sequence[Weight]) -> Weight:
+def concat_rows(weights: Sequence[W]) -> W:
     if not same_format(weights):
         raise ValueError(f"cannot join weights of layouts {[weight.layout for weight in weights]}")
     first = weights[0]

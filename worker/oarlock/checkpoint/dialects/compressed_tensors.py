@@ -1,83 +1,75 @@
-"""compressed-tensors' pack-quantized integers, whose codes and scales are laid out as ours are."""
+"""compressed-tensors: integers, packed or a byte each, FP8 and FP4."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct
+import torch
+from torch import Tensor
 
+from oarlock.checkpoint.dialects.compressed_schemes import Rounding, Schemes
 from oarlock.checkpoint.dialects.dialect import Part
-from oarlock.checkpoint.dialects.int_grid import PER_CHANNEL, IntGrid, check_scheme, group_count
-from oarlock.checkpoint.fields import parse, refuse_features, unsupported
+from oarlock.checkpoint.dialects.floats import read_fp4, read_fp8, skip_input_scales
+from oarlock.checkpoint.dialects.grid import Grid
+from oarlock.checkpoint.dialects.integers import (
+    integer_weight,
+    ordered_grid,
+    row_words,
+    spread_rows,
+    trim_rows,
+    word_count,
+)
+from oarlock.checkpoint.dialects.scales import read_scales
 from oarlock.checkpoint.tensors import FLOATS, INTEGERS, WORDS, Tensors
-from oarlock.formats.packed_int import PackedIntWeight, unpack, word_count
-
-_UNSUPPORTED = {
-    "kv_cache_scheme": "KV cache quantization",
-    "transform_config": "a transform",
-    "sparsity_config": "sparsity",
-    "input_activations": "activation quantization",
-    "output_activations": "activation quantization",
-}
-
-
-class _Scheme(Struct):
-    num_bits: int = 8
-    type: str = "int"
-    symmetric: bool = True
-    strategy: str | None = None
-    group_size: int | None = None
-
-    @property
-    def group(self) -> int:
-        return PER_CHANNEL if self.strategy == "channel" or self.group_size is None else self.group_size
-
-
-class _Config(Struct):
-    format: str
-    config_groups: Annotated[dict[str, dict[str, Any]], Meta(min_length=1)]
+from oarlock.formats.codes import pack
+from oarlock.formats.quantized import QuantizedWeight
 
 
 class CompressedTensors:
-    marker = "weight_packed"
+    marker = "weight_scale"
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
-        refuse_features(values, _UNSUPPORTED, where)
-        config = parse(values, _Config, where)
-        self._schemes = [_scheme(group, config.format, where) for group in config.config_groups.values()]
+        self._schemes = Schemes(values, where)
 
-    def read(self, tensors: Tensors, part: Part) -> PackedIntWeight:
-        name, (rows, columns) = f"{part.module}.weight", part.shape
-        if f"{name}_g_idx" in tensors:
-            raise tensors.error(f"{name}_g_idx", "reorders the groups: act-order is not supported")
-        if f"{name}_shape" in tensors and tensors.read(f"{name}_shape", INTEGERS, (2,)).tolist() != [rows, columns]:
-            raise tensors.error(f"{name}_shape", f"does not hold the expected {[rows, columns]}")
-        schemes = self._schemes_that_fit(tensors, f"{name}_scale", part)
-        grid = IntGrid(part, schemes[0].group)
-        codes = tensors.read(f"{name}_packed", WORDS, (rows, word_count(columns)), part.rows, grid.column_words)
-        scales = tensors.read(f"{name}_scale", FLOATS, (rows, grid.all_groups), part.rows, grid.groups)
-        zeros = None
-        if f"{name}_zero_point" in tensors or not any(scheme.symmetric for scheme in schemes):
-            shape = (word_count(rows), grid.all_groups)
-            words = tensors.read(f"{name}_zero_point", WORDS, shape, grid.row_words, grid.groups)
-            zeros = grid.trim_rows(unpack(words.T).T)
-        return grid.weight(codes, scales, zeros, tensors.dtype)
-
-    def _schemes_that_fit(self, tensors: Tensors, scales: str, part: Part) -> list[_Scheme]:
-        """The number of a module's scales tells which of the declared group sizes it has."""
-        shape, (rows, columns) = tensors.shape(scales), part.shape
-        schemes = [scheme for scheme in self._schemes if shape == (rows, group_count(columns, scheme.group))]
-        if not schemes or (shape[1] > 1 and len({scheme.group for scheme in schemes}) > 1):
-            raise tensors.error(scales, f"has shape {list(shape)}, which does not fit exactly one declared group_size")
-        return schemes
+    def read(self, tensors: Tensors, part: Part) -> QuantizedWeight:
+        name = f"{part.module}.weight"
+        if (scheme := self._schemes.find(part.module)) is None:
+            raise tensors.error(f"{name}_scale", "belongs to a module that no entry of config_groups targets")
+        if f"{name}_shape" in tensors and tensors.view(f"{name}_shape", INTEGERS).tolist() != list(part.shape):
+            raise tensors.error(f"{name}_shape", f"does not hold the expected {list(part.shape)}")
+        skip_input_scales(tensors, part.module)
+        weights, inputs = scheme.weights, scheme.input_activations
+        if weights.type == "int":
+            return _read_integers(tensors, part, weights)
+        tensors.skip(f"{name}_zero_point")  # Early versions save zeros for symmetric weights.
+        if weights.num_bits == 8:
+            return read_fp8(tensors, part, weights.block, None if inputs is None else inputs.fp8_scaling)
+        global_scale = 1 / tensors.scale(f"{name}_global_scale") if weights.strategy == "tensor_group" else None
+        return read_fp4(tensors, part, "weight_packed", weights.block[1], global_scale)
 
 
-def _scheme(group: dict[str, Any], default_format: str, where: str) -> _Scheme:
-    if (layout := group.get("format") or default_format) != "pack-quantized":
-        raise unsupported(where, "format", layout, ["pack-quantized"])
-    refuse_features(group, _UNSUPPORTED, where)
-    scheme = parse(group.get("weights"), _Scheme, f"{where}: weights")
-    if scheme.type != "int":
-        raise unsupported(where, "type", scheme.type, ["int"])
-    if scheme.strategy not in ("group", "channel", None):
-        raise unsupported(where, "strategy", scheme.strategy, ["group", "channel"])
-    check_scheme(scheme.num_bits, scheme.group, where)
-    return scheme
+def _read_integers(tensors: Tensors, part: Part, weights: Rounding) -> QuantizedWeight:
+    name, (rows, columns), bits = f"{part.module}.weight", part.shape, weights.num_bits
+    block_rows, group = weights.block
+    grid = ordered_grid(tensors, part, group, f"{name}_g_idx", required=weights.actorder in (True, "group", "dynamic"))
+    if name in tensors:
+        codes = pack(_unsigned(grid.take_codes(tensors.view(name, ("I8",), part.shape), 8), bits), bits)
+    else:
+        codes = grid.take_codes(tensors.view(f"{name}_packed", WORDS, (rows, word_count(columns, bits))), bits)
+    scales = read_scales(tensors, f"{name}_scale", FLOATS, grid, block_rows)
+    zeros = None
+    if f"{name}_zero_point" in tensors or not weights.symmetric:
+        zeros = _read_zeros(tensors, f"{name}_zero_point", grid, weights)
+    return integer_weight(grid, bits, codes, scales, zeros, weights.symmetric)
+
+
+def _read_zeros(tensors: Tensors, name: str, grid: Grid, weights: Rounding) -> Tensor:
+    part, bits = grid.part, weights.num_bits
+    if tensors.view(name, ("I8", *WORDS)).dtype == torch.int8:  # As early versions save them.
+        return _unsigned(read_scales(tensors, name, ("I8",), grid, weights.block[0]), bits)
+    shape = (word_count(part.shape[0], bits), grid.all_groups)
+    words = tensors.read(name, WORDS, shape, row_words(part, bits), grid.groups)
+    return trim_rows(spread_rows(words, bits), part, bits)
+
+
+def _unsigned(signed: Tensor, bits: int) -> Tensor:
+    middle: int = 2 ** (bits - 1)
+    return signed.view(torch.uint8) + middle  # Wraps around.

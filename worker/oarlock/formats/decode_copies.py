@@ -1,0 +1,72 @@
+"""Rounds a 16-bit weight to a smaller copy, which is faster to decode from."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from oarlock.core.settings import DecodeCopy
+from oarlock.formats.codes import pack, row_blocks
+from oarlock.formats.corrected import CorrectedWeight
+from oarlock.formats.quantized import Code, QuantizedWeight
+from oarlock.formats.weight import concat_rows
+
+_GROUP = 128
+_E4M3_MAX = 448.0
+_LEAST_SCALE = 2.0**-100  # For a group of zeros.
+# The levels to try for a group's largest value. Codes reach from -8 to 7, so a level beyond those clips it.
+_PEAK_LEVELS = (-8.0, -8.6, -9.3, -10.2, 7.0, 7.6, 8.3, 9.2)
+
+
+def make_copy(values: Tensor, kind: DecodeCopy) -> QuantizedWeight | CorrectedWeight:
+    blocks = row_blocks(values)
+    if kind == "fp8+int4":
+        bases, corrections = zip(*(_corrected_fp8(block.float()) for block in blocks), strict=True)
+        return CorrectedWeight(concat_rows(bases), concat_rows(corrections))
+    return concat_rows([(_block_fp8 if kind == "fp8" else _int4)(block.float()) for block in blocks])
+
+
+def _block_fp8(values: Tensor) -> QuantizedWeight:
+    columns, groups = values.shape[1], _grouped(values)
+    scales = _fp8_scales(groups).bfloat16()
+    codes = _e4m3(groups / scales).view(torch.uint8).flatten(1)[:, :columns]
+    return QuantizedWeight(Code.E4M3, codes, columns, scales[..., 0], _GROUP)
+
+
+def _corrected_fp8(values: Tensor) -> tuple[QuantizedWeight, QuantizedWeight]:
+    scales = _fp8_scales(values)
+    scaled = values / scales
+    rounded = _e4m3(scaled)
+    base = QuantizedWeight(Code.E4M3, rounded.view(torch.uint8), values.shape[1], row_scales=scales[:, 0])
+    return base, replace(_int4(scaled - rounded.float()), row_scales=base.row_scales)
+
+
+def _int4(values: Tensor) -> QuantizedWeight:
+    columns, groups = values.shape[1], _grouped(values)
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    peaks = torch.where(high > -low, high.clamp(min=_LEAST_SCALE), low.clamp(max=-_LEAST_SCALE))
+    candidates = (peaks / groups.new_tensor(_PEAK_LEVELS)).bfloat16()
+    errors = [
+        torch.linalg.vector_norm(_levels(groups, scales).mul_(scales).sub_(groups), dim=-1)
+        for scales in candidates.float().split(1, dim=-1)
+    ]
+    scales = candidates.gather(-1, torch.stack(errors, dim=-1).argmin(-1, keepdim=True))
+    codes = _levels(groups, scales).add_(8).to(torch.uint8).flatten(1)[:, :columns]
+    return QuantizedWeight(Code.UINT4, pack(codes, 4), columns, scales[..., 0], _GROUP)
+
+
+def _grouped(values: Tensor) -> Tensor:
+    return pad(values, (0, -values.shape[1] % _GROUP)).reshape(len(values), -1, _GROUP)
+
+
+def _levels(groups: Tensor, scales: Tensor) -> Tensor:
+    return (groups / scales).round_().clamp_(-8, 7)
+
+
+def _fp8_scales(values: Tensor) -> Tensor:
+    return (values.abs().amax(-1, keepdim=True) / _E4M3_MAX).clamp(min=_LEAST_SCALE)
+
+
+def _e4m3(values: Tensor) -> Tensor:
+    return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
