@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from oarlock import Client
-from tests.cli.process import is_running, oarlock, serving
+from tests.cli.process import COMMAND, is_running, oarlock, serving
 from tests.driver.expect import eventually, health, status
 from tests.support.checkpoints import write_tiny_llama
 
@@ -78,6 +78,17 @@ def test_no_process_outlives_the_driver(tiny, ending, code):
         assert server.wait(30) == code
         assert_all_end(children)
     assert not ray_home.exists()
+
+
+def test_an_interrupt_while_ray_starts_leaves_no_process(tiny):
+    with subprocess.Popen([*COMMAND, "serve", tiny, "--port=0"]) as server:
+        driver = psutil.Process(server.pid)
+        try:
+            eventually(lambda: any("Agent" in child.name() for child in driver.children(recursive=True)), seconds=60)
+            children = driver.children(recursive=True)
+        finally:
+            server.send_signal(signal.SIGINT)
+    assert_all_end(children)
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 import argparse
 import logging
 import os
+import signal
 import sys
 from importlib import import_module
 
@@ -20,7 +21,9 @@ def main() -> int:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("oarlock").setLevel(logging.INFO)
     try:
+        usual = signal.signal(signal.SIGINT, signal.SIG_DFL)  # An import can swallow KeyboardInterrupt.
         args = _parse(sys.argv[1:])
+        signal.signal(signal.SIGINT, usual)
         return int(args.run(args))
     except ModuleNotFoundError as error:
         message = f"{error.name} is missing. This command needs oarlock[server]: in a checkout, pip install '.[server]'"

@@ -6,7 +6,10 @@ from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Device = Literal["cuda", "cpu"]
-RandomFormat = Literal["bf16", "int4"]
+RandomFormat = Literal[
+    "bf16", "int4", "int4-zeros", "int4-act-order", "int8", "nf4", "affine4", "affine8",
+    "fp8", "fp8-block", "fp8-e5m2", "mxfp4", "mxfp8", "nvfp4",
+]  # fmt: skip
 DecodeCopy = Literal["fp8", "fp8+int4", "int4"]
 
 

@@ -37,7 +37,7 @@ def embedded_ray(workers: int) -> Iterator[Path]:
     from ray._private.node import Node
 
     home = Path(tempfile.mkdtemp(prefix="oarlock-", dir="/tmp"))  # Ray's socket paths are limited to 107 bytes.
-    with reaper(home) as mark_processes:
+    with reaper(home) as stop_marking:
         # Even with no dashboard, Ray starts a process that asks cloud metadata addresses where it is running. Do not
         # start it, and leave in Ray's home the file that would answer its question first.
         Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
@@ -53,7 +53,7 @@ def embedded_ray(workers: int) -> Iterator[Path]:
                     _node_ip_address="127.0.0.1",
                     _temp_dir=str(home / "ray"),  # Ray opens this folder to every user; the one above stays shut.
                 )
-            mark_processes()
+            stop_marking()
             yield home
         finally:
             ray.shutdown()

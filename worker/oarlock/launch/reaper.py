@@ -3,6 +3,8 @@
 Ray's own processes mostly end with the driver, but its agents stay for a minute, trying to report that death.
 """
 
+import os
+import select
 import shutil
 import subprocess
 import sys
@@ -12,33 +14,32 @@ from pathlib import Path
 
 import psutil
 
+_POLL_SECONDS = 0.2
+
 
 @contextmanager
 def reaper(folder: Path) -> Iterator[Callable[[], None]]:
-    """Yields a function that marks this process's descendants since entering. They and `folder` go when it leaves."""
-    command = [sys.executable, "-P", __file__, str(folder)]
+    """Marks this process's new descendants until the yielded function is called. They and `folder` go at the end."""
+    command = [sys.executable, "-P", __file__, str(os.getpid()), str(folder)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True
     ) as process:
-        earlier = set(psutil.Process().children(recursive=True))
-
-        def mark() -> None:
-            for child in set(psutil.Process().children(recursive=True)) - earlier:
-                print(child.pid, file=process.stdin, flush=True)
-
-        yield mark
+        yield lambda: print(file=process.stdin, flush=True)
 
 
-def _reap(folder: str) -> None:
-    marked = []
-    for line in sys.stdin:  # It ends when the driver closes it or dies.
+def _reap(driver: int, folder: str) -> None:
+    itself = psutil.Process()
+    marked = set()  # A psutil.Process is not fooled when its id is used again.
+    while not select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
         with suppress(psutil.NoSuchProcess):
-            marked.append(psutil.Process(int(line)))  # This object is not fooled when the id is used again.
-    for process in marked:
+            descendants = psutil.Process(driver).children(recursive=True)
+            marked |= {process for process in descendants if process.create_time() >= itself.create_time()}
+    sys.stdin.read()  # Until the driver closes it or dies.
+    for process in marked - {itself}:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    _reap(sys.argv[1])
+    _reap(int(sys.argv[1]), sys.argv[2])

@@ -30,12 +30,13 @@ Use = Callable[[str], Awaitable[None]]  # Gets HOST:PORT when the server is read
 
 
 def run_server(settings: Settings, use: Use) -> None:
-    """Serves on an embedded Ray. SIGINT and SIGTERM end it with KeyboardInterrupt."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
+    """Serves on an embedded Ray. Once that is up, SIGINT and SIGTERM end it with KeyboardInterrupt."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # An import can swallow KeyboardInterrupt, and the reaper cleans up.
     read = check_model(settings)
     with ThreadPoolExecutor(1) as thread:
         model = thread.submit(read)  # A large tokenizer takes a second, which Ray's start hides.
         with embedded_ray(settings.gpus) as scratch:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # In place of Ray's handler.
             gc.freeze()
             gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
