@@ -9,13 +9,15 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from oarlock.checkpoint.config import read_spec
 from oarlock.checkpoint.source import open_source
+from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import CheckpointError
+from oarlock.formats.quantized import GROUP_UNIT, LEAD_UNIT, QuantizedWeight
 
 K_PROJ = "model.layers.0.self_attn.k_proj"
 
 
-def opened(folder, random_weights=None):
-    return closing(open_source(folder, read_spec(folder), torch.device("cpu"), random_weights))
+def opened(folder, random_weights=None, device="cpu"):
+    return closing(open_source(folder, read_spec(folder), torch.device(device), random_weights))
 
 
 def whole(source, module, shape):
@@ -24,14 +26,38 @@ def whole(source, module, shape):
 
 def check_slices(source, module, expected):
     rng, (height, width) = random.Random(0), expected.shape
-    assert torch.equal(whole(source, module, expected.shape).dequantize(torch.float32), expected)
-    for _ in range(25):
-        top, left = rng.randrange(height), rng.randrange(0, width, 8)
-        rows, columns = range(top, rng.randint(top + 1, height)), range(left, rng.randint(left + 1, width))
+    parts = [(range(height), range(width))]
+    for step in [8] * 12 + [1] * 4:
+        top, left = rng.randrange(height), rng.randrange(0, width, step)
+        parts.append((range(top, rng.randint(top + 1, height)), range(left, rng.randint(left + 1, width))))
+    for rows, columns in parts:
         weight = source.linear(module, (height, width), rows, columns)
-        assert torch.equal(weight.dequantize(torch.float32), expected[top : rows.stop, left : columns.stop])
+        wanted = expected[rows.start : rows.stop, columns.start : columns.stop]
+        # Tools multiply two scales in either order, which moves the last bit.
+        torch.testing.assert_close(weight.dequantize(torch.float32).cpu(), wanted, rtol=2e-7, atol=0)
         for tensor in weight.tensors.values():
             assert tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
+        if isinstance(weight, QuantizedWeight):
+            check_layout(weight)
+
+
+def check_layout(weight):
+    """What the kernels rely on."""
+    stored = weight.stored_columns
+    assert weight.group % GROUP_UNIT == 0 and weight.lead % LEAD_UNIT == 0 and weight.lead < weight.group
+    assert weight.codes.dtype == torch.uint8 and weight.codes.shape[1] == ceil_div(stored * weight.code.bits, 8)
+    for by_group in (weight.scales, weight.zeros, weight.offsets):
+        assert by_group is None or by_group.shape == (weight.shape[0], ceil_div(stored, weight.group))
+    if weight.order is not None:
+        assert weight.lead == 0 and stored % GROUP_UNIT == 0 and weight.order.dtype == torch.int32
+        assert sorted(weight.order[weight.order >= 0].tolist()) == list(range(weight.columns))
+
+
+def weight_shapes(folder):
+    """Of every matrix in a Llama."""
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig.from_pretrained(folder))
+    return {name.removesuffix(".weight"): each.shape for name, each in model.named_parameters() if each.ndim == 2}
 
 
 def load_model(folder, random_weights=None):

@@ -57,6 +57,9 @@ def test_an_undeclared_dtype_comes_from_the_weights(tmp_path, saved, dtype):
     write_tiny_llama(tmp_path, dtype=saved)
     assert read_spec(tmp_path).dtype == dtype
     with edited_json(tmp_path / "config.json") as config:
+        config["dtype"] = "float32"
+    assert read_spec(tmp_path).dtype == dtype
+    with edited_json(tmp_path / "config.json") as config:
         del config["dtype"]
     assert read_spec(tmp_path).dtype == dtype
 
@@ -109,7 +112,7 @@ def test_rope_matches_transformers_under_old_and_new_keys(tmp_path, scaling, hea
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_theta": -1}, "rope_theta"),
         ({"rope_scaling": "linear"}, "rope_scaling"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"rope_scaling": {"type": "spiral", "factor": 2.0}}, "spiral"),
         ({"rope_scaling": {"factor": 2.0}}, "rope_type"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
         ({"rope_parameters": {"rope_type": "linear"}}, "needs factor"),

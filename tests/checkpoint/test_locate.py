@@ -4,9 +4,10 @@ from unittest.mock import MagicMock
 import huggingface_hub
 import pytest
 from huggingface_hub import errors
-from huggingface_hub.utils import filter_repo_objects
+from huggingface_hub.utils import SafetensorsFileMetadata, SafetensorsRepoMetadata, TensorInfo, filter_repo_objects
 
-from oarlock.checkpoint.locate import locate
+from oarlock.checkpoint.config import read_spec
+from oarlock.checkpoint.locate import locate, locate_headers
 from tests.checkpoint.helpers import refused
 
 
@@ -38,9 +39,16 @@ def test_only_the_needed_files_are_downloaded(hub, weights):
     assert {path.name for path in locate("owner/name", "v2").iterdir()} == {"config.json", "tokenizer.json", *weights}
 
 
-def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub, tmp_path):
-    hub |= {"config.json": {"model_type": "gpt2"}, "model.safetensors": {}}
-    with refused("gpt2"):
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "hqq"),
+    ],
+)
+def test_another_architecture_or_method_is_refused_before_the_weights_are_downloaded(hub, tmp_path, config, named):
+    hub |= {"config.json": config, "model.safetensors": {}}
+    with refused(named):
         locate("owner/name", "v2")
     assert not (tmp_path / "model.safetensors").exists()
 
@@ -52,12 +60,26 @@ def test_another_architecture_is_refused_before_its_weights_are_downloaded(hub, 
         (errors.RepositoryNotFoundError("404", response=MagicMock()), "neither a folder nor a hub model"),
         (errors.RevisionNotFoundError("404", response=MagicMock()), "no revision v2"),
         (errors.LocalEntryNotFoundError("No connection.\nTry again."), "No connection"),
+        (errors.HTTPError("Connection refused"), "Connection refused"),
     ],
 )
 def test_a_hub_error_is_one_line(monkeypatch, error, named):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", MagicMock(side_effect=error))
     with refused(f"owner/name.*{named}"):
         locate("owner/name", "v2")
+
+
+def test_headers_are_fetched_without_the_weights(hub, tmp_path, tmp_path_factory, monkeypatch):
+    hub["model.safetensors.index.json"] = {"weight_map": {"model.norm.weight": "part-1.safetensors"}}
+    hub["part-1.safetensors"] = {}
+    file = SafetensorsFileMetadata({}, {"model.norm.weight": TensorInfo("F16", [2**28], (0, 2**29))})
+    fetch = MagicMock(return_value=SafetensorsRepoMetadata(None, True, {}, {"part-1.safetensors": file}))
+    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", fetch)
+    folder = locate_headers("owner/name", "v2", tmp_path_factory.mktemp("scratch"))
+    assert read_spec(folder).dtype == "float16" and not (tmp_path / "part-1.safetensors").exists()
+    assert (folder / "part-1.safetensors").stat().st_blocks < 1000
+    downloaded = locate("owner/name", "v2")
+    assert locate_headers("owner/name", "v2", tmp_path_factory.mktemp("scratch")) == downloaded
 
 
 def test_local_paths(tmp_path, monkeypatch):

@@ -110,4 +110,6 @@ def test_harmless_extra_tensors_pass(folder):
     with edited_tensors(folder) as tensors:
         tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(32)
         tensors[f"{K_PROJ}.bias"] = torch.zeros(128)
+        for name in ("k_scale", "v_zero_point", "kv_scale", "k_proj.k_scale", "v_proj.output_scale"):
+            tensors[f"model.layers.0.self_attn.{name}"] = torch.ones(1)
     assert_matches_transformers(folder)

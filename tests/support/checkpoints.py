@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
+from tests.checkpoint.writers import gptq
+
+_PRODUCERS_FOLDER = os.environ.get("OARLOCK_TEST_CHECKPOINTS")
 TINY_LLAMA = {
     "vocab_size": 256,
     "hidden_size": 256,
@@ -35,48 +38,59 @@ def write_tiny_llama(folder, *, seed=0, dtype=torch.bfloat16, **overrides) -> Pa
     return Path(folder)
 
 
-def quantize_to_gptq(folder, out, group=128, symmetric=True, left_alone=()):
-    """Rounds the projections to 4 bits, saves them as GPTQ v1 in `out`, and returns their float32 model."""
-    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tensors = load_file(Path(folder) / "model.safetensors")
+def quantize(folder, out, write, **settings):
+    """Saves the model in `out`, and returns its float32 equal. `write(module, weight)` is a `Written`, or None.
+
+    The configuration is that of the first module written, with `settings` added.
+    """
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tensors, modules = load_file(Path(folder) / "model.safetensors"), {}
     for name, module in model.named_modules():
-        if name.endswith("_proj") and not name.endswith(left_alone):
-            codes, scales, zeros, groups = round_to_nearest(tensors.pop(f"{name}.weight").float(), group, symmetric)
-            module.weight.data = (codes - zeros[:, groups]) * scales[:, groups].float()
-            tensors[f"{name}.qweight"] = pack(codes).T.contiguous()
-            tensors[f"{name}.qzeros"] = pack(zeros.T) - 0x11111111
-            tensors[f"{name}.scales"] = scales.T.contiguous()
-            tensors[f"{name}.g_idx"] = groups.int()
-    config = json.loads((Path(folder) / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": symmetric}
-    Path(out).mkdir(parents=True, exist_ok=True)
-    (Path(out) / "config.json").write_text(json.dumps(config))
-    save_file(tensors, Path(out) / "model.safetensors")
+        weight = tensors.get(f"{name}.weight")
+        if weight is not None and weight.ndim == 2 and (written := write(name, weight.float())):
+            del tensors[f"{name}.weight"]
+            modules[name], module.weight.data = written, written.values
+    save_modules(out, modules, json.loads((Path(folder) / "config.json").read_text()), tensors, **settings)
     return model
 
 
-def round_to_nearest(weight, group, symmetric):
-    """Codes [rows, columns], float16 scales and zero points [rows, groups], and each column's group."""
-    size = weight.shape[1] if group == -1 else group
-    blocks = weight.split(size, dim=1)
-    low = torch.stack([block.amin(1) for block in blocks], dim=1).clamp(max=0)
-    high = torch.stack([block.amax(1) for block in blocks], dim=1).clamp(min=0)
-    scales = ((2 * torch.maximum(-low, high) if symmetric else high - low) / 15).half()
-    zeros = torch.full(scales.shape, 8) if symmetric else (-low / scales).round().clamp(0, 15).long()
-    groups = torch.arange(weight.shape[1]) // size
-    codes = ((weight / scales[:, groups]).round().long() + zeros[:, groups]).clamp(0, 15)
-    return codes, scales, zeros, groups
+def save_modules(folder, modules, config=None, tensors=None, **settings):
+    declared = next(iter(modules.values())).config | settings
+    key = "quantization_config" if "quant_method" in declared else "quantization"
+    own = {f"{name}.{leaf}": tensor for name, written in modules.items() for leaf, tensor in written.tensors.items()}
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    (Path(folder) / "config.json").write_text(json.dumps((config or {"model_type": "llama"}) | {key: declared}))
+    save_file(
+        {name: each.contiguous().clone() for name, each in ((tensors or {}) | own).items()},
+        Path(folder) / "model.safetensors",
+    )
 
 
-def pack(codes):
-    """Eight codes of the last dimension to each int32, lowest nibble first."""
-    codes = torch.nn.functional.pad(codes.long(), (0, -codes.shape[-1] % 8))
-    return (codes.unflatten(-1, (-1, 8)) << torch.arange(0, 32, 4)).sum(-1).int().contiguous()
+def projections(writer, left_alone=(), **options):
+    """A `write` for `quantize`."""
+    return lambda name, weight: name.endswith("_proj") and not name.endswith(left_alone) and writer(weight, **options)
+
+
+def quantize_to_gptq(folder, out, group=128, symmetric=True, left_alone=()):
+    return quantize(folder, out, projections(gptq, left_alone, group=group, symmetric=symmetric))
 
 
 def producer_checkpoint(name) -> Path:
     """A file or folder written by a real quantization tool. These are not part of the repository."""
-    root = os.environ.get("OARLOCK_TEST_CHECKPOINTS")
-    if not root:
+    if not _PRODUCERS_FOLDER:
         pytest.skip("OARLOCK_TEST_CHECKPOINTS is not set")
-    return Path(root) / name
+    return Path(_PRODUCERS_FOLDER) / name
+
+
+def producer_models():
+    """The names to parametrize a test by. Without their folder, one name, so that the test shows as skipped."""
+    if not _PRODUCERS_FOLDER:
+        return ["none"]
+    names = sorted(path.parent.name for path in Path(_PRODUCERS_FOLDER).glob("*/config.json"))
+    assert names, f"OARLOCK_TEST_CHECKPOINTS={_PRODUCERS_FOLDER} holds no checkpoint"
+    return names
+
+
+def producer_answers(name):
+    """Its input_ids, their logits, and the first layer's k_proj."""
+    return load_file(producer_checkpoint(f"expected/{name}.safetensors"))

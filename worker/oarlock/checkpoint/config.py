@@ -14,7 +14,8 @@ from oarlock.checkpoint.families.phi import Phi3
 from oarlock.checkpoint.families.qwen import Qwen2, Qwen3
 from oarlock.checkpoint.fields import parse, refuse_features, unsupported
 from oarlock.checkpoint.names import EMBEDDING, HEAD, module_names, stored_module
-from oarlock.checkpoint.shards import open_tensors
+from oarlock.checkpoint.quantization import read_quantization
+from oarlock.checkpoint.shards import has_weights, open_tensors
 from oarlock.core.errors import CheckpointError
 from oarlock.core.files import read_json
 from oarlock.core.spec import DType, ModelSpec
@@ -36,7 +37,7 @@ _MULTIMODAL_FAMILIES: dict[str, type[Family]] = {
     "gemma4_unified": Gemma4Unified,
 }
 _FAMILIES = _TEXT_FAMILIES | _MULTIMODAL_FAMILIES
-_DTYPES: dict[str, DType] = {"bfloat16": "bfloat16", "float16": "float16", "float32": "bfloat16"}
+_DTYPES: dict[str, DType | None] = {"bfloat16": "bfloat16", "float16": "float16", "float32": None}
 # Each is refused, unless the family has a field for it.
 _FEATURES = {
     "enable_moe_block": "a mixture of experts",
@@ -62,8 +63,10 @@ class _Header(Struct):
 
 
 def read_spec(folder: Path) -> ModelSpec:
+    spec = read_config(folder)
+    if not has_weights(folder):
+        return spec
     with ExitStack() as stack:
-        spec = read_config(folder)
         tensors = open_tensors(folder, "np", stack)
         exists = module_names(tensors).__contains__
         norm = stored_module(spec, "model.norm", exists)
@@ -82,6 +85,7 @@ def read_config(folder: Path, undeclared_dtype: DType = "bfloat16") -> ModelSpec
     values, where = read_json(path), str(path)
     header = parse(values, _Header, where)
     family, dtype = _family(header, where), _dtype(header, where)
+    read_quantization(folder)  # Refuses an unknown method.
     if header.model_type in _MULTIMODAL_FAMILIES:
         # The head belongs to the outer model.
         values = (header.text_config or {}) | {"tie_word_embeddings": values.get("tie_word_embeddings") is not False}
@@ -106,6 +110,7 @@ def _family(header: _Header, where: str) -> type[Family]:
 
 
 def _dtype(header: _Header, where: str) -> DType | None:
+    """None leaves the choice to the weights, which a quantizer may have narrowed without saying so."""
     if (name := header.dtype or header.torch_dtype) is None:
         return None
     if name not in _DTYPES:

@@ -1,5 +1,6 @@
 """Checks the values of a checkpoint's JSON files, with errors that name the key."""
 
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
@@ -22,6 +23,13 @@ def parse(values: object, into: type[T], where: str) -> T:
 
 def unsupported(where: str, key: str, value: object, supported: Iterable[object]) -> CheckpointError:
     return CheckpointError(f"{where}: {key} {value!r} is not supported, only {', '.join(map(str, supported))}")
+
+
+def compile_pattern(pattern: str, where: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise CheckpointError(f"{where}: {pattern!r} is not a regular expression: {error}") from error
 
 
 def refuse_features(values: Mapping[str, Any], features: Mapping[str, str], where: str) -> None:

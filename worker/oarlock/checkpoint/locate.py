@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from oarlock.checkpoint.config import read_config
-from oarlock.checkpoint.shards import INDEX, UNSHARDED, indexed_shards, write_sparse
+from oarlock.checkpoint.quantization import SIDE_FILES
+from oarlock.checkpoint.shards import INDEX, UNSHARDED, indexed_shards, weight_files, write_sparse
 from oarlock.core.errors import CheckpointError
 
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
-    "quantize_config.json",
-    "hf_quant_config.json",
+    *SIDE_FILES,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -36,6 +36,8 @@ def locate_headers(model: str, revision: str | None, scratch: Path) -> Path:
     from huggingface_hub import get_safetensors_metadata
 
     folder = _download_small_files(model, revision)
+    if (cached := weight_files(folder)) and all(path.exists() for path in cached):
+        return folder
     with _hub_errors(model, revision):
         files = get_safetensors_metadata(model, revision=revision).files_metadata
     for name in SMALL_FILES:
@@ -92,6 +94,6 @@ def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
         raise CheckpointError(f"{model} is neither a folder nor a hub model; a private one needs HF_TOKEN") from error
     except (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError) as error:
         raise CheckpointError(f"{model} has no readable {UNSHARDED[0]} or {INDEX}") from error
-    except OSError as error:
+    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(f"{model} is not a folder, and downloading it failed: {cause}") from error

@@ -1,10 +1,13 @@
 """Maps the names that the decoder asks for, those of a transformers text model, to the names in a checkpoint."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from oarlock.core.spec import ModelSpec
+
+T = TypeVar("T")
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
@@ -16,7 +19,8 @@ _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(self_attn|mlp)\.(\w+)")
 _OTHER_MODALITY = re.compile(
     r"(model\.)?(vision_tower|vision_embedder|embed_vision|multi_modal_projector|audio_tower|embed_audio)\."
 )
-_KV_CACHE_SCALE = re.compile(r"\.(k|v|kv|q|prob)_(scale|zero_point)$")
+# Calibration for a quantized KV cache, which has no bearing on the weights.
+_KV_CACHE_SCALE = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob|output)_(scale|zero_point)$")
 _KEYS_OR_VALUES = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 
@@ -35,12 +39,26 @@ def module_names(tensor_names: Iterable[str]) -> set[str]:
     return {name[:end] for name in tensor_names for end, character in enumerate(name) if character == "."}
 
 
+def spellings(module: str) -> list[str]:
+    """Every name of the module, the given one first. A configuration and its tensors may use different ones."""
+    prefixes = _HEAD_PREFIXES if module.endswith(HEAD) else _BODY_PREFIXES
+    bare = module.removeprefix(max(filter(module.startswith, prefixes), key=len))
+    return [module, *(prefix + bare for prefix in prefixes)]
+
+
+def setting_of(module: str, by_name: Mapping[str, T]) -> T | None:
+    return next((by_name[name] for name in spellings(module) if name in by_name), None)
+
+
+def is_embedding(module: str) -> bool:
+    return "embed_tokens" in module
+
+
 def stored_module(spec: ModelSpec, name: str, exists: Callable[[str], bool]) -> StoredModule | None:
     """`exists` says whether the checkpoint has a module of some name."""
     for candidate in [StoredModule(name), *_fused(spec, name)]:
-        for prefix in _HEAD_PREFIXES if name == HEAD else _BODY_PREFIXES:
-            if exists(stored := prefix + candidate.name.removeprefix("model.")):
-                return StoredModule(stored, candidate.first_row, candidate.fused_rows)
+        for stored in filter(exists, spellings(candidate.name)):
+            return StoredModule(stored, candidate.first_row, candidate.fused_rows)
     return None
 
 

@@ -1,71 +1,59 @@
-"""Random weights for benchmarks, made on the device."""
+"""Random weights, made on the device: for benchmarks, and for planning a model whose own are absent."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import log2
-from statistics import NormalDist
+from statistics import pstdev
 
 import torch
 from torch import Tensor
 
 from oarlock.checkpoint.dialects.dialect import Part
-from oarlock.checkpoint.dialects.grid import PER_CHANNEL, Grid
+from oarlock.checkpoint.dialects.grid import PER_CHANNEL, Grid, shuffled_groups
+from oarlock.checkpoint.dialects.recipe import MXFP4, MXFP8, NORMAL_FLOAT4, NVFP4, Recipe
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.settings import RandomFormat
 from oarlock.core.spec import ModelSpec
-from oarlock.formats.codes import E2M1
+from oarlock.formats.codes import NF4
 from oarlock.formats.dense import DenseWeight
 from oarlock.formats.quantized import Code, Fp8Activations, QuantizedWeight
 from oarlock.formats.weight import Weight
 
 _LOGIT_DEVIATION = 1.5
 _FP8_DEVIATION = 64.0
-_QUANTILES = [NormalDist().inv_cdf(0.5 + 0.4677083 * step / (8 if step > 0 else 7)) for step in range(-7, 9)]
-_NF4 = tuple(quantile / _QUANTILES[-1] for quantile in _QUANTILES)
 # Projections that read the same input share an act-order, as they do in real checkpoints.
 _INPUTS = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "o_proj": 1, "gate_proj": 2, "up_proj": 2, "down_proj": 3}
 
 
-@dataclass(frozen=True, slots=True)
-class _Recipe:
-    code: Code
-    group: int
-    scale_type: torch.dtype | None = None  # By default the model's.
-    table: tuple[float, ...] | None = None
-    zeros: bool = False
-    offsets: bool = False
-    act_order: bool = False
-    activations: Fp8Activations | None = None
-
-    @property
-    def code_deviation(self) -> float:
-        if self.table is not None:
-            return float(torch.tensor(self.table).std(correction=0))
-        return float(2**self.code.bits / 12**0.5) if self.code.is_integer else _FP8_DEVIATION
-
-
-_RECIPES: dict[RandomFormat, _Recipe] = {
-    "int4": _Recipe(Code.UINT4, 128),
-    "int4-zeros": _Recipe(Code.UINT4, 128, zeros=True),
-    "int4-act-order": _Recipe(Code.UINT4, 128, act_order=True),
-    "int8": _Recipe(Code.UINT8, 128),
-    "nf4": _Recipe(Code.TABLE4, 64, torch.float32, _NF4),
-    "affine4": _Recipe(Code.UINT4, 64, offsets=True),
-    "affine8": _Recipe(Code.UINT8, 64, offsets=True),
-    "fp8": _Recipe(Code.E4M3, PER_CHANNEL, torch.float32, activations=Fp8Activations("token")),
-    "fp8-block": _Recipe(Code.E4M3, 128, torch.float32, activations=Fp8Activations("group")),
-    "fp8-e5m2": _Recipe(Code.E5M2, PER_CHANNEL, torch.float32),
-    "mxfp4": _Recipe(Code.TABLE4, 32, torch.uint8, E2M1),
-    "mxfp8": _Recipe(Code.E4M3, 32, torch.uint8),
-    "nvfp4": _Recipe(Code.TABLE4, 16, torch.float8_e4m3fn, E2M1),
+_RECIPES: dict[RandomFormat, Recipe | None] = {
+    "bf16": None,
+    "int4": Recipe(Code.UINT4, 128),
+    "int4-zeros": Recipe(Code.UINT4, 128, zeros=True),
+    "int4-act-order": Recipe(Code.UINT4, 128, act_order=True),
+    "int8": Recipe(Code.UINT8, 128),
+    "nf4": NORMAL_FLOAT4,
+    "affine4": Recipe(Code.UINT4, 64, offsets=True),
+    "affine8": Recipe(Code.UINT8, 64, offsets=True),
+    "fp8": Recipe(Code.E4M3, PER_CHANNEL, torch.float32, activations=Fp8Activations("token")),
+    "fp8-block": Recipe(Code.E4M3, 128, torch.float32, activations=Fp8Activations("group")),
+    "fp8-e5m2": Recipe(Code.E5M2, PER_CHANNEL, torch.float32),
+    "mxfp4": MXFP4,
+    "mxfp8": MXFP8,
+    "nvfp4": NVFP4,
 }
+Recipes = Callable[[str], Recipe | None]  # Each module's, or None for a dense one.
+
+
+def projections_in(weight_format: RandomFormat) -> Recipes:
+    return lambda module: _RECIPES[weight_format] if module.rpartition(".")[2] in _INPUTS else None
 
 
 class RandomSource:
     """Each tensor is drawn whole, from its name, and then cut, so that every rank count runs the same model."""
 
-    def __init__(self, spec: ModelSpec, device: torch.device, weight_format: RandomFormat) -> None:
-        self._spec, self._device, self._format = spec, device, weight_format
+    def __init__(self, spec: ModelSpec, device: torch.device, recipes: Recipes) -> None:
+        self._spec, self._device, self._recipes = spec, device, recipes
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
 
     def has(self, tensor_name: str) -> bool:
@@ -79,9 +67,9 @@ class RandomSource:
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         block, _, role = module_name.rpartition(".")
         draws, part = self._draws(module_name), Part(module_name, shape, rows, columns)
-        if role not in _INPUTS:
-            return draws.dense(part, _LOGIT_DEVIATION)
-        return draws.projection(self._format, part, order_seed=_seed(f"{block}.{_INPUTS[role]}"))
+        if (recipe := self._recipes(module_name)) is None:
+            return draws.dense(part, 1 if role in _INPUTS else _LOGIT_DEVIATION)
+        return draws.quantized(recipe, part, order_seed=_seed(f"{block}.{_INPUTS.get(role)}"))
 
     def check_all_used(self) -> None:
         """There are no files, so nothing is left over."""
@@ -103,7 +91,14 @@ def random_weight(
 ) -> Weight:
     """On the generator's device, of deviation near columns^-0.5. One generator gives one act-order for each width."""
     part = Part("a random weight", (rows, columns), range(rows), range(columns))
-    return _Draws(generator, generator.device, dtype).projection(weight_format, part, generator.initial_seed())
+    draws, recipe = _Draws(generator, generator.device, dtype), _RECIPES[weight_format]
+    return draws.dense(part, 1) if recipe is None else draws.quantized(recipe, part, generator.initial_seed())
+
+
+def _code_deviation(recipe: Recipe) -> float:
+    if recipe.table is not None:
+        return pstdev(recipe.table)
+    return float(2**recipe.code.bits / 12**0.5) if recipe.code.is_integer else _FP8_DEVIATION
 
 
 def _seed(name: str) -> int:
@@ -125,20 +120,14 @@ class _Draws:
         cut = values[rows.start : rows.stop, columns.start : columns.stop]
         return DenseWeight(values if cut.shape == values.shape else cut.clone(memory_format=torch.contiguous_format))
 
-    def projection(self, weight_format: RandomFormat, part: Part, order_seed: int) -> Weight:
-        if weight_format == "bf16":
-            return self.dense(part, 1)
-        return self._quantized(_RECIPES[weight_format], part, order_seed)
-
-    def _quantized(self, recipe: _Recipe, part: Part, order_seed: int) -> QuantizedWeight:
-        (rows, columns), code, group_of = part.shape, recipe.code, None
-        if recipe.act_order:
-            group_of = torch.randperm(columns, generator=torch.Generator().manual_seed(order_seed)) // recipe.group
+    def quantized(self, recipe: Recipe, part: Part, order_seed: int) -> QuantizedWeight:
+        (rows, columns), code = part.shape, recipe.code
+        group_of = shuffled_groups(columns, recipe.group, order_seed) if recipe.act_order else None
         grid = Grid(part, self.device, recipe.group, group_of)
         shape, middle = (rows, grid.all_groups), 2 ** (code.bits - 1)
-        size = 1 / columns**0.5 / recipe.code_deviation
+        size = 1 / columns**0.5 / _code_deviation(recipe)
         spread, row_scales = grid.take_groups(self.normal(shape, 0.1, mean=1)).float(), None
-        if code.is_integer or recipe.table is _NF4:
+        if code.is_integer or recipe.table is NF4:
             # These codes do not average to zero, so scales of one sign would push every output one way.
             spread = spread.copysign(grid.take_groups(self.normal(shape, 1)))
         if recipe.scale_type == torch.uint8:

@@ -34,6 +34,10 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in indexed_shards(folder)] or sorted(folder.glob(UNSHARDED[1]))
 
 
+def has_weights(folder: Path) -> bool:
+    return any(path.exists() for path in weight_files(folder))
+
+
 def open_tensors(folder: Path, framework: Literal["np", "pt"], stack: ExitStack) -> dict[str, Any]:
     """Each tensor's lazy slice, valid until `stack` closes. Only the files' headers are read."""
     tensors: dict[str, Any] = {}

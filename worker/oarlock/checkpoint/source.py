@@ -6,7 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from oarlock.checkpoint.random_source import RandomSource
+from oarlock.checkpoint.dialects.choose import choose_dialect
+from oarlock.checkpoint.quantization import read_quantization
+from oarlock.checkpoint.random_source import RandomSource, Recipes, projections_in
+from oarlock.checkpoint.shards import has_weights
 from oarlock.checkpoint.stored_source import StoredSource
 from oarlock.core.settings import RandomFormat
 from oarlock.core.spec import ModelSpec
@@ -22,7 +25,7 @@ class WeightSource(Protocol):
         """A norm's weight or a bias, of `length` in all."""
 
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
-        """Part of a weight whose whole has `shape`. A quantized one's columns must start at a multiple of 8."""
+        """Part of a weight whose whole has `shape`."""
 
     def check_all_used(self) -> None:
         """Refuses a tensor that was never asked for and could change the model's output."""
@@ -33,6 +36,16 @@ class WeightSource(Protocol):
 def open_source(
     folder: Path, spec: ModelSpec, device: torch.device, random_weights: RandomFormat | None
 ) -> WeightSource:
+    """On the meta device no weight is read, and a folder with none gets the formats that its configuration declares."""
     if random_weights is not None:
-        return RandomSource(spec, device, random_weights)
+        return RandomSource(spec, device, projections_in(random_weights))
+    if device.type == "meta" and not has_weights(folder):
+        return RandomSource(spec, device, _declared_recipes(folder))
     return StoredSource(folder, spec, device)
+
+
+def _declared_recipes(folder: Path) -> Recipes:
+    if (quantization := read_quantization(folder)) is None:
+        return projections_in("bf16")
+    dialect = choose_dialect(quantization)
+    return lambda module: dialect.recipe(module) if quantization.covers(module) else None

@@ -5,18 +5,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from oarlock.checkpoint.dialects.choose import choose_dialects
+from oarlock.checkpoint.dialects.choose import choose_dialect
 from oarlock.checkpoint.dialects.dialect import Part
 from oarlock.checkpoint.names import EMBEDDING, HEAD, StoredModule, is_unused, module_names, stored_module
+from oarlock.checkpoint.quantization import read_quantization
 from oarlock.checkpoint.tensors import FLOATS, Tensors
 from oarlock.core.spec import ModelSpec
+from oarlock.formats.dense import DenseWeight
 from oarlock.formats.weight import Weight
 
 
 class StoredSource:
     def __init__(self, folder: Path, spec: ModelSpec, device: torch.device) -> None:
         self._spec = spec
-        self._dialects = choose_dialects(folder)
+        quantization = read_quantization(folder)
+        self._dialect = None if quantization is None else choose_dialect(quantization)
         self._tensors = Tensors(folder, device, getattr(torch, spec.dtype))
         self._modules = module_names(self._tensors.unread)
 
@@ -35,11 +38,16 @@ class StoredSource:
         tied = self._spec.tied_head and module_name in (EMBEDDING, HEAD)  # Then it may be saved under either name.
         stored = self._find(EMBEDDING, HEAD) if tied else self._find(module_name)
         part = Part(stored.name, (stored.fused_rows or shape[0], shape[1]), stored.rows(rows), columns)
-        for dialect in self._dialects:
-            if f"{stored.name}.{dialect.marker}" in self._tensors:
-                return dialect.read(self._tensors, part)
-        names = " or ".join(f"{stored.name}.{dialect.marker}" for dialect in self._dialects)
-        raise self._tensors.error(names, "is missing")
+        tensors, dialect, dense = self._tensors, self._dialect, f"{stored.name}.weight"
+        if dialect is not None:  # Any module may have been left dense.
+            markers = [f"{stored.name}.{marker}" for marker in dialect.markers]
+            if any(marker in tensors for marker in markers):
+                return dialect.read(tensors, part)
+            if not tensors.holds(dense, FLOATS, part.shape):
+                raise tensors.error(
+                    " or ".join(markers), f"is missing, and so is a 16-bit {dense} of {list(part.shape)}"
+                )
+        return DenseWeight(tensors.read(dense, FLOATS, part.shape, part.rows, part.columns).to(tensors.dtype))
 
     def check_all_used(self) -> None:
         for name in sorted(self._tensors.unread):
@@ -56,4 +64,4 @@ class StoredSource:
 
     def _is_zero_bias(self, name: str) -> bool:
         """AutoGPTQ saves one for every projection."""
-        return name.endswith(".bias") and not self._tensors.read(name, FLOATS, self._tensors.shape(name)).any()
+        return name.endswith(".bias") and not self._tensors.view(name, FLOATS).any()

@@ -1,6 +1,5 @@
 """Copies checked slices of a checkpoint's tensors to a device."""
 
-import re
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,8 +13,6 @@ FLOATS = ("BF16", "F16", "F32")
 WORDS = ("I32",)
 INTEGERS = ("I32", "I64")
 BYTES = ("U8",)
-# Calibration for a quantized KV cache, which has no bearing on the weights.
-_KV_SCALES = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob|output)_(scale|zero_point)$")
 
 
 def copy_to(device: torch.device, view: Tensor) -> Tensor:
@@ -33,10 +30,13 @@ class Tensors:
             self._files = stack.pop_all()
         if not self._stored:
             raise CheckpointError(f"{folder} has no {UNSHARDED[0]} or {INDEX}; only safetensors weights are read")
-        self.unread = {name for name in self._stored if not _KV_SCALES.search(name)}
+        self.unread = set(self._stored)
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
+
+    def holds(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> bool:
+        return name in self and self._stored[name].get_dtype() in dtypes and self.shape(name) == shape
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._stored:
@@ -59,9 +59,14 @@ class Tensors:
         whole = self.view(name, dtypes, shape)
         return copy_to(self.device, whole[tuple(slice(each.start, each.stop) for each in part)])
 
+    def is_blank(self, values: Tensor) -> bool:
+        """Whether a small tensor's values must be guessed, in planning from files that have only their headers."""
+        return self.device.type == "meta" and not values.any()
+
     def scale(self, name: str) -> float:
         """A tensor of one positive number."""
-        values = self.view(name, FLOATS)
+        if self.is_blank(values := self.view(name, FLOATS)):
+            return 1.0
         if values.numel() != 1 or not 0 < float(values) < float("inf"):
             raise self.error(name, "is not one positive number")
         return float(values)

@@ -1,10 +1,15 @@
 """Packs codes into bytes and back, lowest bits first, on any device."""
 
+from math import gcd
+from statistics import NormalDist
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 E2M1 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+_QUANTILES = [NormalDist().inv_cdf(0.5 + 0.4677083 * step / (8 if step > 0 else 7)) for step in range(-7, 9)]
+NF4 = tuple(quantile / _QUANTILES[-1] for quantile in _QUANTILES)
 _BLOCK_ELEMENTS = 2**24
 
 
@@ -20,9 +25,10 @@ def unpack(stream: Tensor, bits: int) -> Tensor:
     """uint8 [rows, bytes] to a byte for each code, filled up to a multiple of 8 codes. A code may cross bytes."""
     if bits == 8:
         return stream
-    octets = pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))
+    period = 8 // gcd(bits, 8)  # How many codes end on the edge of a byte.
+    octets = pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, period * bits // 8))
     codes = []
-    for byte, shift in (divmod(place * bits, 8) for place in range(8)):
+    for byte, shift in (divmod(place * bits, 8) for place in range(period)):
         code = octets[..., byte] >> shift
         if shift + bits > 8:
             code |= octets[..., byte + 1] << 8 - shift

@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from oarlock.formats.codes import unpack
+
 GROUP_UNIT = 16
 LEAD_UNIT = 8
 _ROW_TENSORS = ("codes", "scales", "zeros", "offsets", "row_scales")
@@ -109,5 +111,5 @@ class QuantizedWeight:
     def _code_values(self) -> Tensor:
         if self.code in (Code.E4M3, Code.E5M2):
             return self.codes.view(torch.float8_e4m3fn if self.code is Code.E4M3 else torch.float8_e5m2).float()
-        codes = self.codes if self.code.bits == 8 else torch.stack((self.codes & 15, self.codes >> 4), -1).flatten(1)
+        codes = unpack(self.codes, self.code.bits)
         return codes.float() if self.table is None else torch.tensor(self.table, device=codes.device)[codes.int()]

@@ -9,6 +9,7 @@ from oarlock.checkpoint.dialects.dialect import Part
 from oarlock.checkpoint.dialects.grid import Grid
 from oarlock.checkpoint.dialects.integers import (
     check_scheme,
+    integer_recipe,
     integer_weight,
     row_words,
     spread_rows,
@@ -16,12 +17,14 @@ from oarlock.checkpoint.dialects.integers import (
     word_count,
 )
 from oarlock.checkpoint.dialects.patterns import DynamicConfig
+from oarlock.checkpoint.dialects.recipe import Recipe
 from oarlock.checkpoint.fields import parse, unsupported
 from oarlock.checkpoint.tensors import FLOATS, WORDS, Tensors
 from oarlock.formats.codes import pack, row_blocks
 from oarlock.formats.quantized import QuantizedWeight
 
 _PLACES = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
+_OLD_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 class _Config(Struct):
@@ -33,7 +36,7 @@ class _Config(Struct):
 
 
 class Awq:
-    marker = "qweight"
+    markers = ("qweight",)
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
         self._configs = DynamicConfig(values, where, _check)
@@ -49,9 +52,13 @@ class Awq:
         zeros = trim_rows(spread_rows(words.T, bits, _PLACES[bits]), part, bits)
         return integer_weight(grid, bits, trim_rows(codes, part, bits), scales.T, zeros, not config.zero_point)
 
+    def recipe(self, module: str) -> Recipe:
+        config = self._configs[module]
+        return integer_recipe(config.bits, config.group_size, not config.zero_point)
+
 
 def _check(values: dict[str, Any], where: str) -> _Config:
-    config = parse(values, _Config, where)
+    config = parse({new: values[old] for old, new in _OLD_KEYS.items() if old in values} | values, _Config, where)
     check_scheme(config.bits, config.group_size, where)
     if (version := (config.version or config.format).lower()) != "gemm":
         raise unsupported(where, "version", version, ["gemm"])

@@ -1,6 +1,6 @@
 """bitsandbytes' NF4 and FP4: a table of 16 values, and a scale for each block of the flattened weight."""
 
-from math import gcd
+from math import gcd, prod
 from typing import Any, Literal
 
 import msgspec
@@ -9,11 +9,14 @@ from torch import Tensor
 
 from oarlock.checkpoint.dialects.dialect import Part
 from oarlock.checkpoint.dialects.grid import Grid, covering
+from oarlock.checkpoint.dialects.recipe import NORMAL_FLOAT4, Recipe
 from oarlock.checkpoint.fields import parse, refuse_features
 from oarlock.checkpoint.tensors import BYTES, FLOATS, Tensors
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.settings import Count
 from oarlock.formats.quantized import LEAD_UNIT, Code, QuantizedWeight
+
+_NESTED_BLOCKSIZE = 256
 
 
 class _Config(msgspec.Struct):
@@ -28,7 +31,7 @@ class _State(msgspec.Struct):
 
 
 class BitsAndBytes:
-    marker = "weight.absmax"
+    markers = ("weight.absmax",)
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
         refuse_features(values, {"load_in_8bit": "LLM.int8"}, where)
@@ -36,7 +39,7 @@ class BitsAndBytes:
 
     def read(self, tensors: Tensors, part: Part) -> QuantizedWeight:
         name, (rows, columns) = f"{part.module}.weight", part.shape
-        state = _read_state(tensors, f"{name}.quant_state.bitsandbytes__{self._kind}", part)
+        state = _read_state(tensors, name, self._kind, part)
         # A block may run on into the next row, but no group of this size crosses the end of either.
         group = gcd(state.blocksize, columns)
         if group % LEAD_UNIT:
@@ -47,13 +50,21 @@ class BitsAndBytes:
         grid = Grid(part, tensors.device, group)
         high_first = grid.take_codes(stream.view(rows, -1), 4)
         scales = _read_scales(tensors, name, state, grid, group)
-        table = tuple(tensors.view(f"{name}.quant_map", FLOATS, (16,)).tolist())
+        values = tensors.view(f"{name}.quant_map", FLOATS, (16,))
+        table = NORMAL_FLOAT4.table if tensors.is_blank(values) else tuple(values.tolist())
         return grid.weight(Code.TABLE4, high_first >> 4 | high_first << 4, scales, table=table)
 
+    def recipe(self, module: str) -> Recipe:
+        return NORMAL_FLOAT4  # FP4 differs only in its table.
 
-def _read_state(tensors: Tensors, name: str, part: Part) -> _State:
+
+def _read_state(tensors: Tensors, weight: str, kind: str, part: Part) -> _State:
+    name = f"{weight}.quant_state.bitsandbytes__{kind}"
+    if tensors.is_blank(text := tensors.view(name, BYTES)):
+        blocksize = ceil_div(prod(part.shape), prod(tensors.shape(f"{weight}.absmax")))
+        return _State(part.shape, blocksize, _NESTED_BLOCKSIZE if f"{weight}.nested_absmax" in tensors else None)
     try:
-        state = msgspec.json.decode(bytes(tensors.view(name, BYTES).flatten().tolist()), type=_State)
+        state = msgspec.json.decode(bytes(text.flatten().tolist()), type=_State)
     except msgspec.DecodeError as error:
         raise tensors.error(name, f"is not a quantization state: {error}") from error
     if state.shape != part.shape:

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from oarlock.checkpoint.dialects.floats import ROW, Block, Scaling
 from oarlock.checkpoint.dialects.integers import check_scheme
-from oarlock.checkpoint.dialects.patterns import compile_pattern
-from oarlock.checkpoint.fields import parse, refuse_features, unsupported
+from oarlock.checkpoint.fields import compile_pattern, parse, refuse_features, unsupported
+from oarlock.checkpoint.names import is_embedding, spellings
 from oarlock.core.errors import CheckpointError
 from oarlock.core.settings import Count
 
@@ -42,6 +42,11 @@ class Rounding(Struct):
         return ROW if self.strategy in ("tensor", "channel") or self.group_size is None else (1, self.group_size)
 
     @property
+    def reorders(self) -> bool:
+        """The other kinds of act-order leave the groups in plain order."""
+        return self.actorder in (True, "group", "dynamic")
+
+    @property
     def fp8_scaling(self) -> Scaling | None:
         """Of activations. None for the kinds that we leave in 16 bits."""
         if (self.type, self.num_bits) != ("float", 8):
@@ -57,13 +62,17 @@ class Scheme(Struct):
     input_activations: Rounding | None = None
     format: str | None = None
 
+    @property
+    def fp8_scaling(self) -> Scaling | None:
+        return None if self.input_activations is None else self.input_activations.fp8_scaling
+
 
 class _Sparsity(Struct):
     format: str = "dense"  # Zeros that are stored like any other value.
 
 
 class _Config(Struct):
-    format: str
+    format: str = "dense"
     config_groups: dict[str, dict[str, Any]] | None = None
     sparsity_config: _Sparsity | None = None
 
@@ -85,11 +94,14 @@ class Schemes:
 
     def find(self, module: str) -> Scheme | None:
         """A module's own name comes before a pattern, and a pattern before its class."""
-        if len(self._all) == 1:
-            return self._all[0]
-        kind = "Embedding" if "embed_tokens" in module else "Linear"
-        patterns = (target for target, pattern in self._patterns.items() if pattern.match(module))
-        return next((self._by_target[name] for name in (module, *patterns, kind) if name in self._by_target), None)
+        names, kind = spellings(module), "Embedding" if is_embedding(module) else "Linear"
+        patterns = (target for target, pattern in self._patterns.items() if any(map(pattern.match, names)))
+        return next((self._by_target[name] for name in (*names, *patterns, kind) if name in self._by_target), None)
+
+    @property
+    def only(self) -> Scheme | None:
+        """With one scheme, a quantized module can have no other, whichever class its target names."""
+        return self._all[0] if len(self._all) == 1 else None
 
 
 def _check(group: dict[str, Any], default_format: str, where: str) -> Scheme:

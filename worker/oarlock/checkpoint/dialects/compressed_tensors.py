@@ -7,9 +7,10 @@ from torch import Tensor
 
 from oarlock.checkpoint.dialects.compressed_schemes import Rounding, Schemes
 from oarlock.checkpoint.dialects.dialect import Part
-from oarlock.checkpoint.dialects.floats import read_fp4, read_fp8, skip_input_scales
+from oarlock.checkpoint.dialects.floats import fp8_recipe, read_fp4, read_fp8, skip_input_scales
 from oarlock.checkpoint.dialects.grid import Grid
 from oarlock.checkpoint.dialects.integers import (
+    integer_recipe,
     integer_weight,
     ordered_grid,
     row_words,
@@ -17,6 +18,7 @@ from oarlock.checkpoint.dialects.integers import (
     trim_rows,
     word_count,
 )
+from oarlock.checkpoint.dialects.recipe import MXFP4, MXFP8, NVFP4, Recipe
 from oarlock.checkpoint.dialects.scales import read_scales
 from oarlock.checkpoint.tensors import FLOATS, INTEGERS, WORDS, Tensors
 from oarlock.formats.codes import pack
@@ -24,32 +26,44 @@ from oarlock.formats.quantized import QuantizedWeight
 
 
 class CompressedTensors:
-    marker = "weight_scale"
+    markers = ("weight_scale",)
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
         self._schemes = Schemes(values, where)
 
     def read(self, tensors: Tensors, part: Part) -> QuantizedWeight:
         name = f"{part.module}.weight"
-        if (scheme := self._schemes.find(part.module)) is None:
+        if (scheme := self._schemes.only or self._schemes.find(part.module)) is None:
             raise tensors.error(f"{name}_scale", "belongs to a module that no entry of config_groups targets")
-        if f"{name}_shape" in tensors and tensors.view(f"{name}_shape", INTEGERS).tolist() != list(part.shape):
-            raise tensors.error(f"{name}_shape", f"does not hold the expected {list(part.shape)}")
+        if f"{name}_shape" in tensors:
+            shape = tensors.view(f"{name}_shape", INTEGERS)
+            if shape.tolist() != list(part.shape) and not tensors.is_blank(shape):
+                raise tensors.error(f"{name}_shape", f"does not hold the expected {list(part.shape)}")
         skip_input_scales(tensors, part.module)
-        weights, inputs = scheme.weights, scheme.input_activations
+        weights = scheme.weights
         if weights.type == "int":
             return _read_integers(tensors, part, weights)
         tensors.skip(f"{name}_zero_point")  # Early versions save zeros for symmetric weights.
         if weights.num_bits == 8:
-            return read_fp8(tensors, part, weights.block, None if inputs is None else inputs.fp8_scaling)
+            return read_fp8(tensors, part, weights.block, scheme.fp8_scaling)
         global_scale = 1 / tensors.scale(f"{name}_global_scale") if weights.strategy == "tensor_group" else None
         return read_fp4(tensors, part, "weight_packed", weights.block[1], global_scale)
+
+    def recipe(self, module: str) -> Recipe | None:
+        if (scheme := self._schemes.find(module)) is None:
+            return None
+        weights = scheme.weights
+        if weights.type == "int":
+            return integer_recipe(weights.num_bits, weights.block[1], weights.symmetric, weights.reorders)
+        if weights.num_bits == 4:
+            return NVFP4 if weights.strategy == "tensor_group" else MXFP4
+        return MXFP8 if weights.block == (1, MXFP8.group) else fp8_recipe(weights.block, scheme.fp8_scaling, None)
 
 
 def _read_integers(tensors: Tensors, part: Part, weights: Rounding) -> QuantizedWeight:
     name, (rows, columns), bits = f"{part.module}.weight", part.shape, weights.num_bits
     block_rows, group = weights.block
-    grid = ordered_grid(tensors, part, group, f"{name}_g_idx", required=weights.actorder in (True, "group", "dynamic"))
+    grid = ordered_grid(tensors, part, group, f"{name}_g_idx", required=weights.reorders)
     if name in tensors:
         codes = pack(_unsigned(grid.take_codes(tensors.view(name, ("I8",), part.shape), 8), bits), bits)
     else:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from oarlock.checkpoint.dialects.recipe import Recipe
 from oarlock.checkpoint.tensors import Tensors
-from oarlock.formats.weight import Weight
+from oarlock.formats.quantized import QuantizedWeight
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,11 @@ class Part:
 
 
 class Dialect(Protocol):
-    marker: str  # A module is in this dialect when it has a tensor of this name.
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """A module is in this dialect when it has a tensor of one of these names."""
 
-    def read(self, tensors: Tensors, part: Part) -> Weight: ...
+    def read(self, tensors: Tensors, part: Part) -> QuantizedWeight: ...
+
+    def recipe(self, module: str) -> Recipe | None:
+        """The format that the configuration alone suggests, for a module that it does not exclude."""

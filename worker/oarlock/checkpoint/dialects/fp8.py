@@ -5,14 +5,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from oarlock.checkpoint.dialects.dialect import Part
-from oarlock.checkpoint.dialects.floats import ROW, Scaling, read_fp8, skip_input_scales
+from oarlock.checkpoint.dialects.floats import FP8_SCALES, ROW, Scaling, fp8_recipe, read_fp8, skip_input_scales
 from oarlock.checkpoint.dialects.grid import check_group
+from oarlock.checkpoint.dialects.recipe import Recipe
 from oarlock.checkpoint.fields import parse
 from oarlock.checkpoint.tensors import Tensors
 from oarlock.core.settings import Count
 from oarlock.formats.quantized import QuantizedWeight
-
-SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # Both multiply.
 
 
 class _Config(Struct):
@@ -21,9 +20,10 @@ class _Config(Struct):
 
 
 class Fp8:
-    def __init__(self, values: dict[str, Any], where: str, marker: str) -> None:
+    markers = FP8_SCALES
+
+    def __init__(self, values: dict[str, Any], where: str) -> None:
         config = parse(values, _Config, where)
-        self.marker = marker
         self._block = config.weight_block_size or ROW
         check_group(self._block[1], f"{where}: weight_block_size")
         self._scaling: Scaling | None = None
@@ -34,4 +34,7 @@ class Fp8:
 
     def read(self, tensors: Tensors, part: Part) -> QuantizedWeight:
         skip_input_scales(tensors, part.module)
-        return read_fp8(tensors, part, self._block, self._scaling, self.marker)
+        return read_fp8(tensors, part, self._block, self._scaling)
+
+    def recipe(self, module: str) -> Recipe:
+        return fp8_recipe(self._block, self._scaling)

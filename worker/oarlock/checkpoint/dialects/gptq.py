@@ -9,6 +9,7 @@ from oarlock.checkpoint.dialects.dialect import Part
 from oarlock.checkpoint.dialects.grid import covering
 from oarlock.checkpoint.dialects.integers import (
     check_scheme,
+    integer_recipe,
     integer_weight,
     ordered_grid,
     row_words,
@@ -17,6 +18,7 @@ from oarlock.checkpoint.dialects.integers import (
     word_count,
 )
 from oarlock.checkpoint.dialects.patterns import DynamicConfig
+from oarlock.checkpoint.dialects.recipe import Recipe
 from oarlock.checkpoint.fields import parse, refuse_features, unsupported
 from oarlock.checkpoint.tensors import FLOATS, WORDS, Tensors, copy_to
 from oarlock.formats.quantized import QuantizedWeight
@@ -42,7 +44,7 @@ class _Config(Struct):
 
 
 class Gptq:
-    marker = "qweight"
+    markers = ("qweight",)
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
         self._configs = DynamicConfig(values, where, _check)
@@ -59,6 +61,10 @@ class Gptq:
         words = tensors.read(f"{name}.qzeros", WORDS, shape, grid.groups, row_words(part, bits))
         zeros = spread_rows(words.T + (_ONES[bits] if config.layout == "gptq" else 0), bits)
         return integer_weight(grid, bits, codes, scales.T, trim_rows(zeros, part, bits), config.sym)
+
+    def recipe(self, module: str) -> Recipe:
+        config = self._configs[module]
+        return integer_recipe(config.bits, config.group_size, config.sym, config.desc_act)
 
 
 def _check(values: dict[str, Any], where: str) -> _Config:

@@ -10,7 +10,6 @@ from oarlock.checkpoint.dialects.dialect import Part
 from oarlock.checkpoint.fields import unsupported
 from oarlock.checkpoint.tensors import copy_to
 from oarlock.core.arithmetic import ceil_div, round_up
-from oarlock.core.errors import CheckpointError
 from oarlock.formats.codes import pack, row_blocks, unpack
 from oarlock.formats.quantized import GROUP_UNIT, LEAD_UNIT, Code, QuantizedWeight
 
@@ -26,6 +25,11 @@ def group_count(columns: int, group: int) -> int:
     return 1 if group == PER_CHANNEL else ceil_div(columns, group)
 
 
+def shuffled_groups(columns: int, group: int, seed: int = 0) -> Tensor:
+    """Each column's group, in a made-up act-order."""
+    return torch.randperm(columns, generator=torch.Generator().manual_seed(seed)) // group
+
+
 def covering(items: range, unit: int) -> range:
     return range(items.start // unit, ceil_div(items.stop, unit))
 
@@ -36,23 +40,20 @@ class Grid:
     def __init__(self, part: Part, device: torch.device, group: int, group_of: Tensor | None = None) -> None:
         """`group_of`, on the CPU, has the group of every column of an act-order weight."""
         columns, width = part.columns, part.shape[1]
-        if columns.start % LEAD_UNIT:
-            raise CheckpointError(
-                f"{part.module} is quantized and cannot be split at input {columns.start}, "
-                f"which is not a multiple of {LEAD_UNIT}; use another number of GPUs"
-            )
         self.part, self.all_groups = part, group_count(width, group)
         self._device, self._per_channel = device, group == PER_CHANNEL
         self._order: Tensor | None = None
-        self._group, self._lead, self.groups = round_up(len(columns), 128), 0, range(1)
-        if self.all_groups > 1:
-            plain = torch.arange(width) // group
-            group_of = plain if group_of is None else group_of.long()
-            if group % GROUP_UNIT == 0 and torch.equal(group_of, plain):
-                self._group, self._lead, self.groups = group, columns.start % group, covering(columns, group)
-            else:
-                self.groups = range(self.all_groups)
-                self._order, self._group, self._sources = _sort_columns(group_of[columns.start : columns.stop], group)
+        if self.all_groups == 1:
+            group, group_of = round_up(width, 128), None
+        plain = torch.arange(width) // group
+        group_of = plain if group_of is None else group_of.long()
+        if columns.start % LEAD_UNIT or group % GROUP_UNIT or not torch.equal(group_of, plain):
+            self._lead, self.groups = columns.start % LEAD_UNIT, range(self.all_groups)
+            self._order, self._group, self._sources = _sort_columns(group_of[columns.start : columns.stop], group)
+        elif self.all_groups == 1:
+            self._group, self._lead, self.groups = round_up(len(columns), 128), 0, range(1)
+        else:
+            self._group, self._lead, self.groups = group, columns.start % group, covering(columns, group)
         self.columns = range(columns.start - self._lead, columns.stop)
 
     def take(self, whole: Tensor, first: range, second: range) -> Tensor:
@@ -79,7 +80,13 @@ class Grid:
             row_scales = weight.float_scales()
             assert row_scales is not None
             weight = replace(weight, scales=None, group=128, row_scales=row_scales[:, 0])
-        return weight.map_rows(lambda tensor: copy_to(self._device, tensor))
+        return weight.map_rows(self._compact)
+
+    def _compact(self, tensor: Tensor) -> Tensor:
+        """Copies a view, and spares a tensor that already fills its memory on the device."""
+        plain_strides = (*tensor.shape[1:], 1)
+        fills = tensor.stride() == plain_strides and tensor.untyped_storage().nbytes() == tensor.nbytes
+        return tensor.to(self._device) if fills else copy_to(self._device, tensor)
 
 
 def _sort_columns(group_of: Tensor, group: int) -> tuple[Tensor, int, Tensor]:
@@ -96,9 +103,10 @@ def _sort_columns(group_of: Tensor, group: int) -> tuple[Tensor, int, Tensor]:
 
 
 def _reorder(weight: QuantizedWeight, order: Tensor, sources: Tensor) -> QuantizedWeight:
-    bits, columns = weight.code.bits, order.clamp(min=0)
+    """Inputs stay in 16 bits, since their FP8 groups would no longer line up with the weight's."""
+    bits, columns = weight.code.bits, order.clamp(min=0) + weight.lead
     codes = torch.cat([pack(unpack(block, bits)[:, columns], bits) for block in row_blocks(weight.codes)])
     by_group: dict[str, Any] = {
         name: tensor[:, sources] for name, tensor in weight.tensors.items() if name in ("scales", "zeros", "offsets")
     }
-    return replace(weight, codes=codes, order=order, **by_group)
+    return replace(weight, codes=codes, lead=0, order=order, activations=None, **by_group)

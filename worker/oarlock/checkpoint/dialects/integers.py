@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.dialects.dialect import Part
-from oarlock.checkpoint.dialects.grid import Grid, check_group, covering, group_count
+from oarlock.checkpoint.dialects.grid import Grid, check_group, covering, group_count, shuffled_groups
+from oarlock.checkpoint.dialects.recipe import Recipe
 from oarlock.checkpoint.tensors import INTEGERS, Tensors
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import CheckpointError
@@ -19,6 +20,10 @@ def check_scheme(bits: int, group: int, where: str) -> None:
     if bits not in INTEGER_CODES:
         raise CheckpointError(f"{where}: {bits}-bit weights are not supported, only 4-bit and 8-bit")
     check_group(group, where)
+
+
+def integer_recipe(bits: int, group: int, symmetric: bool, act_order: bool = False) -> Recipe:
+    return Recipe(INTEGER_CODES[bits], group, zeros=not symmetric, act_order=act_order)
 
 
 def word_count(codes: int, bits: int) -> int:
@@ -46,7 +51,9 @@ def ordered_grid(tensors: Tensors, part: Part, group: int, index: str, required:
     groups, group_of = group_count(part.shape[1], group), None
     if index in tensors or (required and groups > 1):
         group_of = tensors.view(index, INTEGERS, part.shape[1:])
-        if not required and (group_of == -1).all():  # Saved without ever being filled in.
+        if tensors.is_blank(group_of):
+            group_of = shuffled_groups(part.shape[1], group) if required else None
+        elif not required and (group_of == -1).all():  # Saved without ever being filled in.
             group_of = None
         elif group_of.min() < 0 or group_of.max() >= groups:
             raise tensors.error(index, f"names a group outside 0 to {groups - 1}")

@@ -8,19 +8,16 @@ from msgspec import Struct
 from oarlock.checkpoint.dialects.dialect import Part
 from oarlock.checkpoint.dialects.grid import Grid, check_group
 from oarlock.checkpoint.dialects.integers import word_count
+from oarlock.checkpoint.dialects.recipe import MXFP4, MXFP8, NVFP4, Recipe
 from oarlock.checkpoint.dialects.scales import read_scales
 from oarlock.checkpoint.fields import parse, unsupported
+from oarlock.checkpoint.names import setting_of
 from oarlock.checkpoint.tensors import BYTES, FLOATS, Tensors
-from oarlock.formats.codes import E2M1, pack, row_blocks, unpack
+from oarlock.formats.codes import pack, row_blocks, unpack
 from oarlock.formats.quantized import Code, QuantizedWeight
 
 _AFFINE_BITS = (2, 3, 4, 5, 6, 8)
-# Each mode's code, group size and type of scales.
-_FLOAT_MODES = {
-    "mxfp4": (Code.TABLE4, 32, torch.uint8),
-    "mxfp8": (Code.E4M3, 32, torch.uint8),
-    "nvfp4": (Code.TABLE4, 16, torch.float8_e4m3fn),
-}
+_FLOAT_MODES = {"mxfp4": MXFP4, "mxfp8": MXFP8, "nvfp4": NVFP4}
 
 
 class _Config(Struct):
@@ -30,7 +27,7 @@ class _Config(Struct):
 
 
 class Mlx:
-    marker = "scales"
+    markers = ("scales",)
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
         self._default = _check(values, where)
@@ -41,18 +38,25 @@ class Mlx:
 
     def read(self, tensors: Tensors, part: Part) -> QuantizedWeight:
         name, (rows, columns) = part.module, part.shape
-        config = self._by_module.get(name, self._default)
-        affine = (Code.UINT4 if config.bits <= 4 else Code.UINT8, config.group_size, None)
-        code, group, scale_type = _FLOAT_MODES.get(config.mode, affine)
-        bits, grid = config.bits if code.is_integer else code.bits, Grid(part, tensors.device, group)
+        recipe = self.recipe(name)
+        code, grid = recipe.code, Grid(part, tensors.device, recipe.group)
+        bits = self._config(name).bits if code.is_integer else code.bits
         codes = grid.take_codes(tensors.view(f"{name}.weight", ("U32",), (rows, word_count(columns, bits))), bits)
-        if scale_type is not None:
-            scales = read_scales(tensors, f"{name}.scales", BYTES, grid).view(scale_type)
-            return grid.weight(code, codes, scales, table=E2M1 if code is Code.TABLE4 else None)
+        if recipe.scale_type is not None:
+            scales = read_scales(tensors, f"{name}.scales", BYTES, grid).view(recipe.scale_type)
+            return grid.weight(code, codes, scales, table=recipe.table)
         if bits != code.bits:
             codes = torch.cat([pack(unpack(block, bits), code.bits) for block in row_blocks(codes)])
         scales, offsets = (read_scales(tensors, f"{name}.{each}", FLOATS, grid) for each in ("scales", "biases"))
         return grid.weight(code, codes, scales, offsets=offsets)
+
+    def recipe(self, module: str) -> Recipe:
+        config = self._config(module)
+        affine = Recipe(Code.UINT4 if config.bits <= 4 else Code.UINT8, config.group_size, offsets=True)
+        return _FLOAT_MODES.get(config.mode, affine)
+
+    def _config(self, module: str) -> _Config:
+        return setting_of(module, self._by_module) or self._default
 
 
 def _check(values: dict[str, Any], where: str) -> _Config:

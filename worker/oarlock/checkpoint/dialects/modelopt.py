@@ -5,8 +5,10 @@ from typing import Any
 from msgspec import Struct
 
 from oarlock.checkpoint.dialects.dialect import Part
-from oarlock.checkpoint.dialects.floats import ROW, Block, Scaling, read_fp4, read_fp8, skip_input_scales
+from oarlock.checkpoint.dialects.floats import ROW, Block, Scaling, fp8_recipe, read_fp4, read_fp8, skip_input_scales
+from oarlock.checkpoint.dialects.recipe import MXFP4, MXFP8, NVFP4, Recipe
 from oarlock.checkpoint.fields import parse, unsupported
+from oarlock.checkpoint.names import setting_of
 from oarlock.checkpoint.tensors import Tensors
 from oarlock.formats.quantized import QuantizedWeight
 
@@ -30,26 +32,36 @@ class _Config(Struct):
 
 
 class ModelOpt:
-    marker = "weight_scale"
+    markers = ("weight_scale",)
 
     def __init__(self, values: dict[str, Any], where: str) -> None:
-        config = parse(values.get("quantization", values), _Config, where)
+        config = parse(values, _Config, where)
         self._by_module = {name: _check(layer.quant_algo, where) for name, layer in config.quantized_layers.items()}
         algorithm = config.quant_algo
         self._default = None if algorithm is None or algorithm == "MIXED_PRECISION" else _check(algorithm, where)
 
     def read(self, tensors: Tensors, part: Part) -> QuantizedWeight:
         name = part.module
-        if (algorithm := self._by_module.get(name, self._default)) is None:
+        if (algorithm := self._algorithm(name)) is None:
             raise tensors.error(f"{name}.weight_scale", "belongs to a module with no quant_algo")
         skip_input_scales(tensors, name)
         if algorithm in _NVFP4:
-            return read_fp4(tensors, part, "weight", 16, tensors.scale(f"{name}.weight_scale_2"))
+            return read_fp4(tensors, part, "weight", NVFP4.group, tensors.scale(f"{name}.weight_scale_2"))
         if algorithm in _MXFP4:
-            return read_fp4(tensors, part, "weight", 32, None)
+            return read_fp4(tensors, part, "weight", MXFP4.group, None)
         block, scaling = _FP8[algorithm]
         weight_only = scaling == "static" and f"{name}.input_scale" not in tensors
         return read_fp8(tensors, part, block, None if weight_only else scaling)
+
+    def recipe(self, module: str) -> Recipe | None:
+        if (algorithm := self._algorithm(module)) is None:
+            return None
+        if algorithm in _FP8:
+            return MXFP8 if algorithm == "MXFP8" else fp8_recipe(*_FP8[algorithm])
+        return NVFP4 if algorithm in _NVFP4 else MXFP4
+
+    def _algorithm(self, module: str) -> str | None:
+        return setting_of(module, self._by_module) or self._default
 
 
 def _check(algorithm: str, where: str) -> str:

@@ -1,20 +1,12 @@
 """Settings that a checkpoint gives to the modules whose names match a regular expression."""
 
-import re
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from oarlock.checkpoint.fields import parse
-from oarlock.core.errors import CheckpointError
+from oarlock.checkpoint.fields import compile_pattern, parse
+from oarlock.checkpoint.names import spellings
 
 T = TypeVar("T")
-
-
-def compile_pattern(pattern: str, where: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise CheckpointError(f"{where}: {pattern!r} is not a regular expression: {error}") from error
 
 
 class DynamicConfig(Generic[T]):
@@ -30,4 +22,5 @@ class DynamicConfig(Generic[T]):
         ]
 
     def __getitem__(self, module: str) -> T:
-        return next((config for pattern, config in self._overrides if pattern.match(module)), self._default)
+        matching = (config for pattern, config in self._overrides if any(map(pattern.match, spellings(module))))
+        return next(matching, self._default)
