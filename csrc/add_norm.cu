@@ -1,44 +1,86 @@
-// add_norm: residual += delta, if there is one; out = residual * rsqrt(mean(residual^2) + eps) * gain.
+// add_norm: residual = (residual + RMSNorm(delta)) * residual_scale; out = RMSNorm(residual).
 //
-// Shapes:  residual, delta, out [tokens, hidden]; gain [hidden]; hidden % 8 == 0.
-// Launch:  one block for each token.
+// Shapes:  residual, delta, out [tokens, hidden]; gains [hidden]; hidden % 8 == 0. The delta, its norm and `out` are
+//          each optional.
+// Launch:  blocks take tokens in turn.
 // Order:   thread i sums pieces i, i + 512, ... of 8 elements, then block_sum. It depends on hidden alone.
 #include "common.cuh"
 
 struct Args {
   Element* residual;
   const Element* delta;
+  const float* delta_gain;
   const float* gain;
+  const int* places;
   Element* out;
+  int tokens;
   int hidden;
+  float delta_eps;
   float eps;
+  float residual_scale;
 };
 
 constexpr int THREADS = 512;
 
+__device__ float squares_of(const Elements<8>& piece) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8; i++) squares += piece[i] * piece[i];
+  return squares;
+}
+
+struct Gains {
+  float4 halves[2];
+  __device__ explicit Gains(const float* from) : halves{reinterpret_cast<const float4*>(from)[0], reinterpret_cast<const float4*>(from)[1]} {}
+  __device__ float operator[](int i) const { return (&halves[i / 4].x)[i % 4]; }
+};
+
 KERNEL(add_norm, THREADS, 2) {
   release_next_kernel();
+  const auto each_piece = [&](auto visit) {
+    for (int at = 8 * threadIdx.x; at < args.hidden; at += 8 * THREADS) visit(at);
+  };
+  if (blockIdx.x == 0)
+    each_piece([&](int at) {
+      if (args.gain) prefetch(args.gain + at);
+      if (args.delta_gain) prefetch(args.delta_gain + at);
+    });
   await_previous_kernel();
-  const int64_t row = int64_t(blockIdx.x) * args.hidden;
-  float values[8], squares = 0;
-  for (int at = 8 * threadIdx.x; at < args.hidden; at += 8 * THREADS) {
-    auto sum = Elements<8>::load(args.residual + row + at);
-    if (args.delta) {
-      const auto delta = Elements<8>::load(args.delta + row + at);
-#pragma unroll
-      for (int i = 0; i < 8; i++) values[i] = sum[i] + delta[i];
-      sum = Elements<8>::from(values);
-      sum.store(args.residual + row + at);
+
+  for (int64_t token = blockIdx.x; token < args.tokens; token += gridDim.x) {
+    Element* residual = args.residual + token * args.hidden;
+    const Element* delta = args.delta + token * args.hidden;
+    float values[8], squares = 0, delta_scale = 1;
+    if (args.delta_gain) {
+      each_piece([&](int at) { squares += squares_of(Elements<8>::load(delta + at)); });
+      delta_scale = rsqrtf(block_sum(squares) / args.hidden + args.delta_eps), squares = 0;
     }
+    each_piece([&](int at) {
+      auto sum = Elements<8>::load(residual + at);
+      if (args.delta) {
+        const auto change = Elements<8>::load(delta + at);
 #pragma unroll
-    for (int i = 0; i < 8; i++) squares += sum[i] * sum[i];
-  }
-  const float scale = rsqrtf(block_sum(squares) / args.hidden + args.eps);
-  for (int at = 8 * threadIdx.x; at < args.hidden; at += 8 * THREADS) {
-    const auto sum = Elements<8>::load(args.residual + row + at);
-    const float4 gain[2] = {*reinterpret_cast<const float4*>(args.gain + at), *reinterpret_cast<const float4*>(args.gain + at + 4)};
+        for (int i = 0; i < 8; i++) values[i] = change[i];
+        if (args.delta_gain) {
+          const Gains gains(args.delta_gain + at);
 #pragma unroll
-    for (int i = 0; i < 8; i++) values[i] = sum[i] * scale * (&gain[i / 4].x)[i % 4];
-    Elements<8>::from(values).store(args.out + row + at);
+          for (int i = 0; i < 8; i++) values[i] *= delta_scale * gains[i];
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++) values[i] = (sum[i] + values[i]) * args.residual_scale;
+        sum = Elements<8>::from(values);
+        sum.store(residual + at);
+      }
+      squares += squares_of(sum);
+    });
+    if (!args.gain) continue;
+    const float scale = rsqrtf(block_sum(squares) / args.hidden + args.eps);
+    each_piece([&](int at) {
+      const auto sum = Elements<8>::load(residual + at);
+      const Gains gains(args.gain + at);
+#pragma unroll
+      for (int i = 0; i < 8; i++) values[i] = sum[i] * scale * gains[i];
+      Elements<8>::from(values).place(args.out + token * args.hidden, at, args.places);
+    });
   }
 }

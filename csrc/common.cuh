@@ -12,6 +12,7 @@
 using Element = uint16_t;  // The bits of a bf16 or an fp16.
 
 constexpr uint32_t ALL_LANES = 0xffffffff;
+constexpr uint32_t NEGATIVE = 0x80008000;  // The sign bits of a pair of elements.
 #define INFINITE __uint_as_float(0x7f800000)
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -19,12 +20,15 @@ __host__ __device__ constexpr int least(int a, int b) { return a < b ? a : b; }
 __host__ __device__ constexpr int most(int a, int b) { return a > b ? a : b; }
 
 __device__ inline int lane_id() { return threadIdx.x % 32; }
+__device__ inline int thread_in_grid() { return blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ inline int threads_in_grid() { return gridDim.x * blockDim.x; }
 // The shuffle tells the compiler that all lanes agree.
 __device__ inline int warp_id() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0); }
 
 __device__ inline float to_float(Element value) { return unpack(value).x; }
 __device__ inline Element to_element(float value) { return pack(value, 0); }
-__device__ inline uint32_t multiply_pair(uint32_t a, uint32_t b) { return fma_pair(a, b, 0x80008000); }
+__device__ inline uint32_t multiply_pair(uint32_t a, uint32_t b) { return fma_pair(a, b, NEGATIVE); }
+__host__ __device__ constexpr uint32_t power_of_two(int power) { return 0x10001u * (HALF ? (15 + power) << 10 : (127 + power) << 7); }
 
 // N consecutive elements, moved by one instruction.
 template <int N> struct alignas(2 * N) Elements {
@@ -38,6 +42,15 @@ template <int N> struct alignas(2 * N) Elements {
   }
   __device__ static Elements load(const void* address) { return *static_cast<const Elements*>(address); }
   __device__ void store(void* address) const { *static_cast<Elements*>(address) = *this; }
+  // As columns `first` on of a row, or where `places` sends those columns for an act-order weight.
+  __device__ void place(Element* row, int first, const int* places) const {
+    if (!places) return store(row + first);
+    int targets[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) targets[i] = places[first + i];
+#pragma unroll
+    for (int i = 0; i < N; i++) row[targets[i]] = pairs[i / 2] >> i % 2 * 16;
+  }
   __device__ float operator[](int i) const { return i % 2 ? unpack(pairs[i / 2]).y : unpack(pairs[i / 2]).x; }
 };
 
@@ -48,20 +61,23 @@ template <int FROM = 1, int UPTO = 32> __device__ inline float warp_sum(float va
   return value;
 }
 
-template <int FROM = 1> __device__ inline float warp_max(float value) {
+template <int FROM = 1, int UPTO = 32> __device__ inline float warp_max(float value) {
 #pragma unroll
-  for (int bit = FROM; bit < 32; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
+  for (int bit = FROM; bit < UPTO; bit *= 2) value = fmaxf(value, __shfl_xor_sync(ALL_LANES, value, bit));
   return value;
 }
 
-__device__ inline float block_sum(float value) {
+// Lane i gets warp i's value, or zero past the block's last warp.
+__device__ inline float across_warps(float value) {
   __shared__ float of_warp[32];
-  value = warp_sum(value);
   __syncthreads();
   if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return warp_sum(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0);
+  return lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0;
 }
+
+__device__ inline float block_sum(float value) { return warp_sum(across_warps(warp_sum(value))); }
+__device__ inline float block_max(float magnitude) { return warp_max(across_warps(warp_max(magnitude))); }
 
 // The MLP's nonlinearity on the gate, times up.
 __device__ inline float gated(float gate, float up, bool gelu) {

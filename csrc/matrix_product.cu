@@ -7,24 +7,22 @@
 //          by one split. A warpgroup decodes its rows into registers while the others keep the tensor cores busy.
 // Order:   columns ascend within a split. The launcher picks the splits by the token count, so bits vary with it.
 #include "decoders.cuh"
-#include "ring.cuh"
 
 struct Args {
   Boxed x;
-  const uint8_t* weights;
-  const float* bias;
+  Boxed codes;  // Row-major weights again, two bytes to an element.
+  Weights weights;
   void* out;
-  int rows;
-  int lead;
-  int spans;
   int splits;
   int out_stride;
 };
 
 constexpr int WARPS = 4 * WARPGROUPS, TOKENS = 64 * TOKEN_GROUPS;
-constexpr int BOXES = Decoder::SPAN / 64, BOX_BYTES = TOKENS * BOX_ROW_BYTES, WEIGHT_BYTES = WARPS * Decoder::SPAN_BYTES;
+constexpr int BOXES = Decoder::SPAN / 64, BOX_BYTES = TOKENS * BOX_ROW_BYTES;
+constexpr int TILE_BYTES = Decoder::RUNS * Decoder::SPAN_BYTES, FILLED_BYTES = WARPS * (TILE_BYTES + Decoder::SIDE_BYTES);
+constexpr int WEIGHT_BYTES = ceil_div(FILLED_BYTES, 1024) * 1024;
 constexpr int CHUNKS_AT_ONCE = WARPGROUPS * TOKEN_GROUPS > 4 ? 2 : CHUNKS;  // As registers allow.
-constexpr int ROOM = SHARED_BYTES - 512;
+constexpr int ROOM = SHARED_BYTES - 2048 - sizeof(SharedTable);
 
 // Activations come from L2 and weights from farther, so weights get what room is left.
 constexpr int ACTIVATION_SLOTS = least(6, ROOM / (BOXES * BOX_BYTES + WEIGHT_BYTES));
@@ -32,9 +30,10 @@ using ActivationRing = Ring<ACTIVATION_SLOTS, BOXES * BOX_BYTES, WARPS>;
 using WeightRing = Ring<least(16, (ROOM - ACTIVATION_SLOTS * BOXES * BOX_BYTES) / WEIGHT_BYTES), WEIGHT_BYTES, WARPS>;
 struct Shared {
   ActivationRing::Storage activations;
-  WeightRing::Storage weights;
+  alignas(1024) WeightRing::Storage weights;
+  SharedTable table;
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES && Decoder::RUNS == 1);
+static_assert(sizeof(Shared) <= SHARED_BYTES && CODE != DENSE);
 
 // Neighbouring items share their weights, so that those are read from memory once.
 struct Item {
@@ -42,27 +41,30 @@ struct Item {
 };
 
 template <class Visit> __device__ void each_item(const Args& args, Visit visit) {
-  const int across = ceil_div(args.x.rows, TOKENS), down = ceil_div(args.rows, WARPS * TILE_ROWS);
+  const int across = ceil_div(args.x.rows, TOKENS), down = ceil_div(args.weights.rows, WARPS * TILE_ROWS);
   for (int index = blockIdx.x; index < across * down * args.splits; index += gridDim.x) {
     const int split = index / (across * down);
-    visit(Item{index % across * TOKENS, index / across % down * WARPS, split, args.spans * split / args.splits,
-               args.spans * (split + 1) / args.splits});
+    visit(Item{index % across * TOKENS, index / across % down * WARPS, split, args.weights.spans * split / args.splits,
+               args.weights.spans * (split + 1) / args.splits});
   }
 }
 
 __device__ void stream_weights(const Args& args, WeightRing& ring, const Item& item) {
-  const int tiles = min(WARPS, ceil_div(args.rows, TILE_ROWS) - item.first_tile);
-  const int64_t tile_bytes = int64_t(args.spans) * Decoder::SPAN_BYTES;
+  const int tiles = min(WARPS, ceil_div(args.weights.rows, TILE_ROWS) - item.first_tile);
   for (int span = item.first_span; span < item.end_span; span++) {
-    const uint8_t* from = args.weights + item.first_tile * tile_bytes + span * Decoder::SPAN_BYTES;
-    ring.copy_runs(ring.begin_fill(tiles * Decoder::SPAN_BYTES), Decoder::SPAN_BYTES, from, tile_bytes, tiles, Decoder::SPAN_BYTES);
+    const Span from = stored_span(args.weights, item.first_tile, span);
+    uint8_t* slot = ring.begin_fill((Decoder::RUNS == 1 ? tiles : WARPS) * TILE_BYTES + tiles * Decoder::SIDE_BYTES);
+    if constexpr (Decoder::RUNS == 1) ring.copy_runs(slot, TILE_BYTES, from.codes, from.run_stride, tiles, TILE_BYTES);
+    else ring.copy_boxes<WARPS * TILE_ROWS, 1>(slot, args.codes, item.first_tile * TILE_ROWS, 64 * span);
+    if constexpr (Decoder::SIDE_BYTES > 0)
+      ring.copy_runs(slot + WARPS * TILE_BYTES, Decoder::SIDE_BYTES, from.side, args.weights.spans * Decoder::SIDE_BYTES, tiles, Decoder::SIDE_BYTES);
     ring.end_fill();
   }
 }
 
 __device__ void stream_activations(const Args& args, ActivationRing& ring, const Item& item) {
   for (int span = item.first_span; span < item.end_span; span++) {
-    ring.copy_boxes<TOKENS, BOXES>(ring.begin_fill(BOXES * BOX_BYTES), args.x, item.first_token, span * Decoder::SPAN - args.lead);
+    ring.copy_boxes<TOKENS, BOXES>(ring.begin_fill(BOXES * BOX_BYTES), args.x, item.first_token, span * Decoder::SPAN - args.weights.lead);
     ring.end_fill();
   }
 }
@@ -77,49 +79,49 @@ __device__ void store_transposed(const Args& args, int first_token, int first_ro
 
 __device__ void write(const Args& args, const Item& item, int tile, const float (&sum)[TOKENS / 8][4]) {
   const int row = tile * TILE_ROWS + lane_id() / 4;
-  float bias[2];
+  float row_scale[2] = {}, bias[2] = {};
 #pragma unroll
-  for (int half = 0; half < 2; half++)
-    bias[half] = args.bias && item.split == 0 && row + 8 * half < args.rows ? args.bias[row + 8 * half] : 0;
+  for (int half = 0; half < 2; half++) {
+    if (row + 8 * half >= args.weights.rows) continue;
+    row_scale[half] = args.weights.row_scales[row + 8 * half];
+    if (args.weights.bias && item.split == 0) bias[half] = args.weights.bias[row + 8 * half];
+  }
 #pragma unroll
   for (int octet = 0; octet < TOKENS / 8; octet++) {
     const int first_token = item.first_token + 8 * octet;
     float y[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++) y[i] = fmaf(sum[octet][i], Decoder::RESTORE, bias[i / 2]);
+    for (int i = 0; i < 4; i++) y[i] = fmaf(sum[octet][i], row_scale[i / 2], bias[i / 2]);
     if constexpr (EPILOGUE == STORE_FLOAT) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const int token = first_token + lane_id() % 4 * 2 + i % 2, at = row + i / 2 * 8;
-        if (token < args.x.rows && at < args.rows)
+        if (token < args.x.rows && at < args.weights.rows)
           static_cast<float*>(args.out)[int64_t(item.split * args.x.rows + token) * args.out_stride + at] = y[i];
       }
     } else if constexpr (EPILOGUE == STORE) {
-      store_transposed(args, first_token, tile * TILE_ROWS, args.rows, y[0], y[1]);
-      store_transposed(args, first_token, tile * TILE_ROWS + 8, args.rows, y[2], y[3]);
+      store_transposed(args, first_token, tile * TILE_ROWS, args.weights.rows, y[0], y[1]);
+      store_transposed(args, first_token, tile * TILE_ROWS + 8, args.weights.rows, y[2], y[3]);
     } else {
-      store_transposed(args, first_token, tile * 8, args.rows / 2, gated(y[0], y[2], EPILOGUE == GELU), gated(y[1], y[3], EPILOGUE == GELU));
+      store_transposed(args, first_token, tile * 8, args.weights.rows / 2, gated(y[0], y[2], EPILOGUE == GELU), gated(y[1], y[3], EPILOGUE == GELU));
     }
   }
 }
 
-__device__ void multiply(const Args& args, WeightRing& weights, ActivationRing& activations, const Item& item, int warp) {
+__device__ void multiply(const Args& args, WeightRing& weights, ActivationRing& activations, const SharedTable& table,
+                         const Item& item, int warp) {
   float sum[TOKENS / 8][4] = {};
-  const auto pin_sums = [&] {
-#pragma unroll
-    for (int i = 0; i < TOKENS / 2; i++) pin(sum[i / 4][i % 4]);
-  };
   for (int span = item.first_span; span < item.end_span; span++) {
-    const uint8_t *codes = weights.begin_read() + warp * Decoder::SPAN_BYTES, *boxes;
+    const uint8_t *slot = weights.begin_read(), *boxes;
+    const Span ours = table.span(slot + warp * TILE_BYTES, slot + WARPS * TILE_BYTES + warp * Decoder::SIDE_BYTES, 0);
 #pragma unroll
     for (int first = 0; first < CHUNKS; first += CHUNKS_AT_ONCE) {
       Operands a[CHUNKS_AT_ONCE];
 #pragma unroll
-      for (int i = 0; i < CHUNKS_AT_ONCE; i++) Decoder::decode<true>(codes, 0, first + i, a[i]);
-#pragma unroll
-      for (int i = 0; i < 8 * CHUNKS_AT_ONCE; i++) pin(a[i / 8][i / 4 % 2][i % 4]);
+      for (int i = 0; i < CHUNKS_AT_ONCE; i++) Decoder::decode<true>(ours, first + i, a[i]);
+      pin(a);
       if (first == 0) boxes = activations.begin_read();
-      pin_sums();
+      pin(sum);
       begin_products();
 #pragma unroll
       for (int i = 0; i < 2 * CHUNKS_AT_ONCE; i++) {
@@ -131,7 +133,7 @@ __device__ void multiply(const Args& args, WeightRing& weights, ActivationRing& 
           else warpgroup_mma<64>(sum + token / 8, a[i / 2][i % 2], boxes, offset + token * BOX_ROW_BYTES);
       }
       finish_products();
-      pin_sums();
+      pin(sum);
     }
     weights.end_read();
     activations.end_read();
@@ -141,6 +143,7 @@ __device__ void multiply(const Args& args, WeightRing& weights, ActivationRing& 
 
 KERNEL(matrix_product, 32 * WARPS + 64, 1) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  shared.table.fill(args.weights, blockDim.x);
   ActivationRing activations(shared.activations);
   WeightRing weights(shared.weights);
   release_next_kernel();
@@ -148,5 +151,5 @@ KERNEL(matrix_product, 32 * WARPS + 64, 1) {
   if (warp == WARPS) return each_item(args, [&](const Item& item) { stream_weights(args, weights, item); });
   await_previous_kernel();
   if (warp == WARPS + 1) return each_item(args, [&](const Item& item) { stream_activations(args, activations, item); });
-  each_item(args, [&](const Item& item) { multiply(args, weights, activations, item, warp); });
+  each_item(args, [&](const Item& item) { multiply(args, weights, activations, shared.table, item, warp); });
 }

@@ -1,11 +1,11 @@
 // paged_attention: each token attends to its sequence up to itself, reading the pages in place.
 //
-// Shapes:  out [tokens, query_heads * VALUE_DIM]. Query head h reads KV head (h + skew) / group.
+// Shapes:  out [tokens, query_heads * VALUE_DIM]. With `places`, its columns go where those say.
 // PREPARE: also does prepare_qkv's work, which is sound when no two tokens are of one sequence. Pages then load
 //          while the previous kernel still runs, and the token's own key and value are patched into the copy.
 // Launch:  like vector_product, half of each SM. A block takes *items* in turn: one split of one token, for a pack
-//          of up to PACK query heads that share a KV head. One warp loads, 6 pages a round; 6 warps take one each.
-// Order:   a warp folds its pages in order, then warps 0 to 5 are merged, then a token's splits in order, by the
+//          of up to PACK query heads that share a KV head. One warp loads; in a round, the others take a page each.
+// Order:   a warp folds its pages in order, then the warps are merged in order, then a token's splits, by the
 //          block that finishes last. All of it depends on the token's position alone.
 #include "heads.cuh"
 #include "ring.cuh"
@@ -18,24 +18,23 @@ struct Args {
   const int* split_count;
   const int* page_table;
   float* partials;  // [splits, query_heads, PARTIAL_FLOATS]
-  int* counters;    // [tokens, packs]; zero before and after.
+  int* counters;    // [splits, packs]; zero before and after.
+  const int* places;
   Element* out;
   int page_stride;
-  int group;
-  int skew;
-  float scale;  // Times log2(e).
 };
 
-constexpr int WARPS = 6, THREADS = 32 * WARPS, ROUND = WARPS * PAGE_TOKENS;
+constexpr int THREADS = 32 * WARPS, ROUND = WARPS * PAGE_TOKENS;
 constexpr int KEY_STEPS = ceil_div(KEY_DIM, 16), VALUE_STEPS = ceil_div(VALUE_DIM, 16);
-constexpr int BOX_BYTES = PAGE_TOKENS * BOX_ROW_BYTES, PAGE_BYTES = ceil_div(most(KEY_DIM, VALUE_DIM), 64) * BOX_BYTES;
+constexpr int BOX_BYTES = PAGE_TOKENS * BOX_ROW_BYTES;
+constexpr int PAGE_BYTES = ceil_div(most(KEY_DIM, VALUE_DIM) * CACHED_BYTES, BOX_ROW_BYTES) * BOX_BYTES;
 constexpr int PARTIAL_FLOATS = 16 * VALUE_STEPS + 4;  // Weighted values, then the largest score and the weights' sum.
 constexpr int MERGED_HEADS = least(PACK, most(1, 512 / VALUE_DIM));  // At a time, as shared memory allows.
 
 struct Scratch {
   alignas(16) float partial[WARPS][MERGED_HEADS][PARTIAL_FLOATS];
-  alignas(16) Element queries[PACK][16 * KEY_STEPS + 8];
-  alignas(16) Element key[KEY_DIM], value[VALUE_DIM];
+  alignas(16) Element queries[PACK][16 * KEY_STEPS + (FP8_KV ? 16 : 8)];
+  alignas(16) uint8_t key[KEY_DIM * CACHED_BYTES], value[VALUE_DIM * CACHED_BYTES];
   bool finished_last;
 };
 using PageRing = Ring<least(8, (SHARED_BYTES - sizeof(Scratch) - 256) / (WARPS * PAGE_BYTES)), WARPS * PAGE_BYTES, WARPS>;
@@ -45,30 +44,34 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-__device__ int pack_count(const Args& args) { return args.heads.kv_heads * ceil_div(args.group, PACK); }
+__device__ int pack_count(const Args& args) { return args.heads.kv_heads * ceil_div(args.heads.group, PACK); }
 
 struct Item {
   Split split;
   int split_index, pack, kv_head, first_head, begin_head, end_head;  // Heads begin to end of the pack are this rank's.
 
   __device__ Item(const Args& args, int index) {
-    const int packs_per_head = ceil_div(args.group, PACK);
+    const int packs_per_head = ceil_div(args.heads.group, PACK);
     split_index = index / pack_count(args), pack = index % pack_count(args);
     split = args.splits[split_index];
     kv_head = pack / packs_per_head;
     const int in_group = pack % packs_per_head * PACK;
-    first_head = kv_head * args.group - args.skew + in_group;
+    first_head = kv_head * args.heads.group - args.heads.skew + in_group;
     begin_head = max(0, -first_head);
-    end_head = min(min(PACK, args.group - in_group), args.heads.query_heads - first_head);
+    end_head = min(min(PACK, args.heads.group - in_group), args.heads.query_heads - first_head);
   }
   __device__ bool has(int head) const { return head >= begin_head && head < end_head; }
-  __device__ bool holds_own_position() const { return split.index + 1 == split.count; }
 };
 
+__device__ bool appends(const Args& args, const Item& item) {
+  return PREPARE && args.heads.keys && item.split.index + 1 == item.split.count;
+}
+
 template <int DIM> __device__ void load_round(PageRing& ring, const Boxed& pages, int first_row, int count) {
-  uint8_t* slot = ring.begin_fill(count * ceil_div(DIM, 64) * BOX_BYTES);
+  constexpr int BOXES = ceil_div(DIM * CACHED_BYTES, BOX_ROW_BYTES);
+  uint8_t* slot = ring.begin_fill(count * BOXES * BOX_BYTES);
   for (int i = 0; i < count; i++)
-    ring.copy_boxes<PAGE_TOKENS, ceil_div(DIM, 64)>(slot + i * PAGE_BYTES, pages, __shfl_sync(ALL_LANES, first_row, i), 0);
+    ring.copy_boxes<PAGE_TOKENS, BOXES>(slot + i * PAGE_BYTES, pages, __shfl_sync(ALL_LANES, first_row, i), 0);
   ring.end_fill();
 }
 
@@ -99,21 +102,19 @@ __device__ void stage_heads(const Args& args, const Item& item, int warp, Scratc
   for (int head = warp; head < PACK + 2; head += WARPS) {
     if (item.has(head)) {
       const Element* from = query_of(heads, index, item.first_head + head);
-      const auto query = PREPARE ? rotated(heads, from, heads.query_gain, token.position) : Head<KEY_DIM>(from);
+      const auto query = PREPARE ? rotated(heads, from, heads.query_gain, token) : Head<KEY_DIM>(from);
       query.store<16 * KEY_STEPS>(scratch.queries[head]);
-    } else if (PREPARE && item.holds_own_position()) {
-      if (head == PACK) append_key(heads, token, index, item.kv_head).store(scratch.key);
-      if (head == PACK + 1) append_value(heads, token, index, item.kv_head).store(scratch.value);
+    } else if (appends(args, item)) {
+      if (head == PACK) append_key(heads, token, index, item.kv_head).store_cached(scratch.key);
+      if (head == PACK + 1) append_value(heads, token, index, item.kv_head).store_cached(scratch.value);
     }
   }
 }
 
-__device__ uint8_t* page_piece(uint8_t* page, int row, int piece) {
-  return page + piece / 8 * BOX_BYTES + box_offset(row, piece % 8);
-}
+__device__ uint8_t* page_piece(uint8_t* page, int row, int piece) { return page + boxes_offset<PAGE_TOKENS>(row, piece); }
 
-template <int DIM> __device__ void patch_row(uint8_t* page, int row, const Element* head) {
-  for (int piece = lane_id(); piece < DIM / 8; piece += 32) Elements<8>::load(head + 8 * piece).store(page_piece(page, row, piece));
+template <int BYTES> __device__ void patch_row(uint8_t* page, int row, const uint8_t (&head)[BYTES]) {
+  for (int piece = lane_id(); piece < BYTES / 16; piece += 32) Elements<8>::load(head + 16 * piece).store(page_piece(page, row, piece));
   fence_copy_engine();
   __syncwarp();
 }
@@ -124,23 +125,30 @@ struct Softmax {
   float peak[2] = {-INFINITE, -INFINITE}, total[2] = {}, values[VALUE_STEPS][4] = {};
   uint32_t weights[2];
 
-  __device__ void weigh(uint8_t* keys, const uint32_t (&queries)[KEY_STEPS][2], int positions, float scale) {
+  // The page's rows `first` to `end` count. FP8 takes a step's columns in another order, the queries' too.
+  __device__ void weigh(uint8_t* keys, const Element* query, int first, int end, const Heads& heads) {
     float halves[2][4] = {};
+    uint32_t loaded[4];
 #pragma unroll
     for (int step = 0; step < KEY_STEPS; step++) {
+      if (!FP8_KV || step % 2 == 0) load_matrices(loaded, page_piece(keys, lane_id() % 16, CACHED_BYTES * step + lane_id() / 16));
       uint32_t a[4];
-      load_matrices(a, page_piece(keys, lane_id() % 16, 2 * step + lane_id() / 16));
-      mma(halves[step % 2], a, queries[step][0], queries[step][1]);
+#pragma unroll
+      for (int i = 0; i < 4; i++) a[i] = FP8_KV ? e4m3_pair(loaded[step % 2 * 2 + i % 2], i / 2 * 2, i / 2 * 2 + 1) : loaded[i];
+      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(query + 16 * step) + lane_id() % 4 * (FP8_KV ? 2 : 1);
+      mma(halves[step % 2], a, pairs[0], pairs[FP8_KV ? 1 : 4]);
     }
     float scores[4];
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      scores[i] = lane_id() / 4 + i / 2 * 8 < positions ? __fmul_rn(halves[0][i] + halves[1][i], scale) : -INFINITE;
+    for (int i = 0; i < 4; i++) {
+      const int row = lane_id() / 4 + i / 2 * 8;
+      scores[i] = row >= first && row < end ? score_of(heads, halves[0][i] + halves[1][i]) : -INFINITE;
+    }
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-      const float new_peak = fmaxf(peak[h], warp_max<4>(fmaxf(scores[h], scores[h + 2]))), keep = exp2f(peak[h] - new_peak);
+      const float new_peak = fmaxf(peak[h], warp_max<4>(fmaxf(scores[h], scores[h + 2]))), keep = exp2_fast(peak[h] - new_peak);
       peak[h] = new_peak;
-      scores[h] = exp2f(scores[h] - new_peak), scores[h + 2] = exp2f(scores[h + 2] - new_peak);
+      scores[h] = exp2_fast(scores[h] - new_peak), scores[h + 2] = exp2_fast(scores[h + 2] - new_peak);
       total[h] = fmaf(total[h], keep, __fadd_rn(scores[h], scores[h + 2]));
 #pragma unroll
       for (int step = 0; step < VALUE_STEPS; step++) values[step][h] *= keep, values[step][h + 2] *= keep;
@@ -153,10 +161,14 @@ struct Softmax {
     // Unwritten positions may hold NaN, which a weight of zero would not cancel.
     const auto mask = [&](int first) { return first + 1 < positions ? 0xffffffff : first < positions ? 0xffffu : 0u; };
     const uint32_t low = mask(lane_id() % 4 * 2), high = mask(lane_id() % 4 * 2 + 8);
+    uint32_t loaded[4];
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; step++) {
-      uint32_t a[4];
-      load_matrices_transposed(a, page_piece(page, lane_id() % 8 + lane_id() / 16 * 8, 2 * step + lane_id() / 8 % 2));
+      if (!FP8_KV || step % 2 == 0)
+        load_matrices_transposed(loaded, page_piece(page, lane_id() % 8 + lane_id() / 16 * 8, CACHED_BYTES * step + lane_id() / 8 % 2));
+      uint32_t a[4];  // FP8 leaves a step's even columns in rows g, and its odd ones in rows g + 8.
+#pragma unroll
+      for (int i = 0; i < 4; i++) a[i] = FP8_KV ? e4m3_pair(loaded[step % 2 + i / 2 * 2], i % 2, i % 2 + 2) : loaded[i];
       a[0] &= low, a[1] &= low, a[2] &= high, a[3] &= high;
       mma(values[step], a, weights[0], weights[1]);
     }
@@ -169,8 +181,8 @@ struct Softmax {
       const float sum = warp_sum<4>(total[h]);
       if (head < 0 || head >= MERGED_HEADS) continue;
 #pragma unroll
-      for (int step = 0; step < VALUE_STEPS; step++)
-        partial[head][16 * step + g] = values[step][h], partial[head][16 * step + g + 8] = values[step][h + 2];
+      for (int i = 0; i < 2 * VALUE_STEPS; i++)
+        partial[head][i / 2 * 16 + (FP8_KV ? 2 * g + i % 2 : g + i % 2 * 8)] = values[i / 2][h + i % 2 * 2];
       if (g == 0) partial[head][PARTIAL_FLOATS - 4] = peak[h], partial[head][PARTIAL_FLOATS - 3] = sum;
     }
   }
@@ -192,13 +204,13 @@ template <int BATCH> struct Merged {
         part[i] = *reinterpret_cast<const float4*>(partial + column);
         new_peak = fmaxf(new_peak, statistics[i].x);
       }
-      const float keep = exp2f(peak - new_peak);
+      const float keep = exp2_fast(peak - new_peak);
       peak = new_peak, total = __fmul_rn(total, keep);
 #pragma unroll
       for (int j = 0; j < 4; j++) values[j] = __fmul_rn(values[j], keep);
 #pragma unroll
       for (int i = 0; i < BATCH; i++) {
-        const float weight = base + i < count ? exp2f(statistics[i].x - peak) : 0;
+        const float weight = base + i < count ? exp2_fast(statistics[i].x - peak) : 0;
         total = fmaf(statistics[i].y, weight, total);
 #pragma unroll
         for (int j = 0; j < 4; j++) values[j] = fmaf((&part[i].x)[j], weight, values[j]);
@@ -214,7 +226,7 @@ template <int BATCH> struct Merged {
   __device__ void store_output(const Args& args, int64_t token, int head, int column) const {
     const float inverse = __fdividef(1, total);
     Elements<4>::from({values[0] * inverse, values[1] * inverse, values[2] * inverse, values[3] * inverse})
-        .store(args.out + (token * args.heads.query_heads + head) * VALUE_DIM + column);
+        .place(args.out + token * args.heads.query_heads * VALUE_DIM, head * VALUE_DIM + column, args.places);
   }
 };
 
@@ -240,7 +252,7 @@ __device__ void merge(const Args& args, const Item& item, const Softmax& softmax
 
   sync_first<THREADS>();
   if (threadIdx.x == 0) {
-    int* counter = args.counters + split.token_index * pack_count(args) + item.pack;
+    int* counter = args.counters + (item.split_index - split.index) * pack_count(args) + item.pack;
     __threadfence();
     scratch.finished_last = atomicAdd(counter, 1) == split.count - 1;
     if (scratch.finished_last) *counter = 0, __threadfence();
@@ -263,7 +275,7 @@ KERNEL(paged_attention, THREADS + 32, 2) {
   // The splits were finished before this chain of overlapping kernels began, so they may be read at once.
   const int warp = warp_id(), items = *args.split_count * pack_count(args);
   if (warp == WARPS) {
-    if (!PREPARE) await_previous_kernel();
+    if (!PREPARE || !args.heads.keys) await_previous_kernel();
     return stream_pages(args, ring, items);
   }
   // A block with no item waits too: if it left, two blocks of the next kernel could share its SM.
@@ -274,25 +286,21 @@ KERNEL(paged_attention, THREADS + 32, 2) {
     if (index == blockIdx.x) await_previous_kernel();
     stage_heads(args, item, warp, scratch);
     sync_first<THREADS>();
-    uint32_t queries[KEY_STEPS][2] = {};
-    if (item.has(lane_id() / 4))
-#pragma unroll
-      for (int i = 0; i < 2 * KEY_STEPS; i++)
-        queries[i / 2][i % 2] = *reinterpret_cast<uint32_t*>(scratch.queries[lane_id() / 4] + 8 * i + lane_id() % 4 * 2);
-
+    // An absent head's column computes on whatever is there, and is never output.
+    const Element* query = scratch.queries[min(lane_id() / 4, PACK - 1)];
     Softmax softmax;
     for (int start = item.split.begin; start < item.split.end; start += ROUND) {
       const int positions = item.split.end - start - warp * PAGE_TOKENS;
-      const bool patch = PREPARE && item.holds_own_position() && positions <= PAGE_TOKENS;
+      const bool patch = appends(args, item) && positions <= PAGE_TOKENS;
       uint8_t* page = ring.begin_read() + warp * PAGE_BYTES;
       if (positions > 0) {
-        if (patch) patch_row<KEY_DIM>(page, positions - 1, scratch.key);
-        softmax.weigh(page, queries, positions, args.scale);
+        if (patch) patch_row(page, positions - 1, scratch.key);
+        softmax.weigh(page, query, item.split.first - start - warp * PAGE_TOKENS, positions, args.heads);
       }
       ring.end_read();
       page = ring.begin_read() + warp * PAGE_BYTES;
       if (positions > 0) {
-        if (patch) patch_row<VALUE_DIM>(page, positions - 1, scratch.value);
+        if (patch) patch_row(page, positions - 1, scratch.value);
         softmax.accumulate(page, positions);
       }
       ring.end_read();

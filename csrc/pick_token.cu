@@ -100,7 +100,7 @@ struct Search {
   }
 };
 
-__device__ int draw_token(const Search& search, const Band& band, const Sampling& sampling, const Draw& draw) {
+__device__ int draw_token(const Search& search, const Band& band, const Slot& sampling, const Draw& draw) {
   int id = best_of_block(band.best).id;
   const bool top_k = sampling.top_k > 0 && sampling.top_k < search.limit;
   if (draw.is_greedy() || !(top_k || sampling.top_p < 1 || sampling.min_p > 0)) return id;
@@ -134,13 +134,13 @@ __device__ void list_likeliest(const Search& search, int count, float log_total,
 
 KERNEL(pick_token, THREADS, 1) {
   __shared__ float peaks[THREADS], listed_peaks[THREADS];
-  await_previous_kernel();
   const Logits& logits = args.logits;
   const int bands = ceil_div(logits.vocab_size, BAND), token_index = logits.logit_tokens[blockIdx.x];
-  if (token_index < 0) return;
-  const Band band = threadIdx.x < bands ? args.bands[blockIdx.x * bands + threadIdx.x] : Band{-INFINITE, 0, -INFINITE, -INFINITE};
+  if (token_index < 0) return await_previous_kernel();
   const Token token = logits.tokens[token_index];
-  const Sampling sampling = logits.sampling[token.slot];
+  const Slot sampling = logits.slots[token.slot];
+  await_previous_kernel();
+  const Band band = threadIdx.x < bands ? args.bands[blockIdx.x * bands + threadIdx.x] : Band{-INFINITE, 0, -INFINITE, -INFINITE};
   const float* raw = logits.raw + int64_t(blockIdx.x) * logits.stride;
   const float* adjusted = is_adjusted(sampling) ? logits.adjusted + int64_t(blockIdx.x) * logits.stride : raw;
   int& next = logits.history[int64_t(token.slot) * logits.history_stride + token.position + 1];

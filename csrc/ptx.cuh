@@ -51,6 +51,21 @@ __device__ inline uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   return result;
 }
 
+// Picks bytes of (low, high) by the selector's nibbles. A nibble's top bit asks for copies of that byte's sign.
+__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
+__device__ inline float exp2_fast(float power) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
+  return power;
+}
+
+// Into L2.
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Tensor cores. With g = lane / 4 and t = lane % 4, a lane holds
 //   a: rows g, g + 8, g, g + 8 at k = 2t, 2t, 2t + 8, 2t + 8 (and the next k)
 //   b: column g at k = 2t and 2t + 8 (and the next k)
@@ -82,27 +97,28 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
 // Warpgroup products (sm_90 only): four warps, each with 16 rows in `a`, times 64 or 128 rows of a box in shared
 // memory. c[j] is as for mma, for the box's rows 8j to 8j + 7. They run between begin_products and finish_products.
 
-#ifdef WARPGROUPS
+#if WARPGROUPS
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// The operand starts `offset` bytes past `boxes`.
-template <int ROWS> __device__ inline void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const void* boxes, int offset) {
-  // 128-byte swizzle, and 1024 bytes from one 8 rows to the next.
-  const uint64_t descriptor = 0x4000004000000000 | ((shared_address(boxes) >> 4 & 0x3fff | 0x10000) + (offset >> 4));
+// The operand starts `offset` bytes past `boxes`. TRANSPOSED takes ROWS columns of 16 rows instead, from boxes of 64.
+template <int ROWS, bool TRANSPOSED = false>
+__device__ inline void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const void* boxes, int offset) {
+  // 128-byte swizzle, 1024 bytes from one 8 rows to the next, and 8192 from one box to the next.
+  const uint64_t descriptor = 0x4000004000000000 | ((shared_address(boxes) >> 4 & 0x3fff | 0x2000000) + (offset >> 4));
 #define FOUR(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
 #define SUMS(j) FOUR(j), FOUR(j + 1), FOUR(j + 2), FOUR(j + 3), FOUR(j + 4), FOUR(j + 5), FOUR(j + 6), FOUR(j + 7)
 #define FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
                  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
   if constexpr (ROWS == 64)
     asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEMENT "." ELEMENT "{" FIRST_32 "},"
-                 "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
-                 : SUMS(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+                 "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
+                 : SUMS(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSED)));
   else
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." ELEMENT "." ELEMENT "{" FIRST_32 ","
                  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
                  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"
-                 "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-                 : SUMS(0), SUMS(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+                 "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;"
+                 : SUMS(0), SUMS(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSED)));
 }
 
 __device__ inline void finish_products() {
@@ -112,6 +128,10 @@ __device__ inline void finish_products() {
 // Keeps the compiler from moving a register's other uses across the calls above.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class T, int N> __device__ inline void pin(T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i++) pin(values[i]);
+}
 #endif
 
 // Dependent launch: the next kernel may start while this one runs, and waits before it touches our results.

@@ -8,6 +8,11 @@
 constexpr int BOX_ROW_BYTES = 128;
 __device__ inline int box_offset(int row, int piece) { return row * BOX_ROW_BYTES + (piece ^ row % 8) * 16; }
 
+// The same across boxes of ROWS rows that lie one after another.
+template <int ROWS> __device__ inline int boxes_offset(int row, int piece) {
+  return piece / 8 * ROWS * BOX_ROW_BYTES + box_offset(row, piece % 8);
+}
+
 // A contiguous matrix that is read in boxes.
 struct Boxed {
   TensorMap map;
@@ -16,7 +21,8 @@ struct Boxed {
   int columns;
 };
 
-template <int SLOTS, int SLOT_BYTES, int READERS> class Ring {
+// With STORERS, that many threads fill a slot by their own stores, and not by copies.
+template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
  public:
   static_assert(SLOTS >= 1, "one slot does not fit in this GPU's shared memory");
 
@@ -28,7 +34,7 @@ template <int SLOTS, int SLOT_BYTES, int READERS> class Ring {
   // The whole block constructs it together.
   __device__ explicit Ring(Storage& storage) : storage(storage) {
     if (threadIdx.x < SLOTS) {
-      barrier_init(storage.full + threadIdx.x, HOPPER ? 1 : 32);
+      barrier_init(storage.full + threadIdx.x, STORERS ? STORERS : HOPPER ? 1 : 32);
       barrier_init(storage.empty + threadIdx.x, READERS);
       fence_copy_engine();
     }
@@ -39,7 +45,7 @@ template <int SLOTS, int SLOT_BYTES, int READERS> class Ring {
   __device__ uint8_t* begin_fill(uint32_t bytes) {
     barrier_wait(storage.empty + slot, phase ^ 1);
 #if HOPPER
-    if (lane_id() == 0) barrier_expect(storage.full + slot, bytes);
+    if (!STORERS && lane_id() == 0) barrier_expect(storage.full + slot, bytes);
     __syncwarp();
 #endif
     return storage.slots[slot];
@@ -47,13 +53,9 @@ template <int SLOTS, int SLOT_BYTES, int READERS> class Ring {
 
   __device__ void copy_runs(uint8_t* to, int to_stride, const uint8_t* from, int64_t from_stride, int runs, int bytes) {
 #if HOPPER
-#ifdef COPY_LANES
-    if (lane_id() < runs) copy_bulk(to + lane_id() * to_stride, from + lane_id() * from_stride, bytes, storage.full + slot);
-#else
     if (elect_lane())
 #pragma unroll 4
       for (int run = 0; run < runs; run++) copy_bulk(to + run * to_stride, from + run * from_stride, bytes, storage.full + slot);
-#endif
 #else
     for (int run = 0; run < runs; run++)
       for (int at = 16 * lane_id(); at < bytes; at += 512)
@@ -62,25 +64,26 @@ template <int SLOTS, int SLOT_BYTES, int READERS> class Ring {
   }
 
   // BOXES boxes of ROWS rows, side by side in the matrix. What lies outside the matrix reads as zero.
-  template <int ROWS, int BOXES> __device__ void copy_boxes(uint8_t* to, const Boxed& matrix, int first_row, int first_column) {
-    constexpr int BOX_BYTES = ROWS * BOX_ROW_BYTES;
+  template <int ROWS, int BOXES, int ROWS_APART = ROWS>
+  __device__ void copy_boxes(uint8_t* to, const Boxed& matrix, int first_row, int first_column) {
 #if HOPPER
     if (elect_lane())
       for (int box = 0; box < BOXES; box++)
-        copy_box(to + box * BOX_BYTES, &matrix.map, first_column + 64 * box, first_row, storage.full + slot);
+        copy_box(to + box * ROWS_APART * BOX_ROW_BYTES, &matrix.map, first_column + 64 * box, first_row, storage.full + slot);
 #else
     for (int i = lane_id(); i < ROWS * BOXES * 8; i += 32) {
       const int row = i / (BOXES * 8), piece = i % (BOXES * 8), column = first_column + 8 * piece;
       const bool inside = first_row + row < matrix.rows && column >= 0 && column < matrix.columns;
-      copy_16(to + piece / 8 * BOX_BYTES + box_offset(row, piece % 8),
+      copy_16(to + boxes_offset<ROWS_APART>(row, piece),
               matrix.values + (inside ? int64_t(first_row + row) * matrix.columns + column : 0), inside);
     }
 #endif
   }
 
   __device__ void end_fill() {
+    if (STORERS) fence_copy_engine(), barrier_arrive(storage.full + slot);
 #if !HOPPER
-    barrier_arrive_after_copies(storage.full + slot);
+    if (!STORERS) barrier_arrive_after_copies(storage.full + slot);
 #endif
     advance();
   }

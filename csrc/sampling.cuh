@@ -6,11 +6,11 @@ constexpr int BAND = 512;  // Logits that one warp holds at a time, 16 a lane.
 constexpr int PER_LANE = BAND / 32;
 
 struct Logits {
-  const float* raw;  // [rows, stride]
-  float* adjusted;   // The same after bias and penalties; written only for rows that have some.
+  float* raw;       // [rows, stride]
+  float* adjusted;  // The same after bias and penalties; written only for rows that have some.
   const int* logit_tokens;
   const Token* tokens;
-  const Sampling* sampling;
+  const Slot* slots;
   int* history;
   int history_stride;
   int stride;
@@ -43,10 +43,10 @@ struct alignas(16) Band {
   Candidate best;
 };
 
-__device__ inline bool has_penalties(const Sampling& sampling) {
+__device__ inline bool has_penalties(const Slot& sampling) {
   return sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
 }
-__device__ inline bool is_adjusted(const Sampling& sampling) { return has_penalties(sampling) || sampling.bias_count > 0; }
+__device__ inline bool is_adjusted(const Slot& sampling) { return has_penalties(sampling) || sampling.bias_count > 0; }
 
 __device__ inline int id_in_band(int band, int i) { return band * BAND + i / 4 * 128 + lane_id() * 4 + i % 4; }
 
@@ -64,14 +64,13 @@ __device__ inline void load_band(const float* row, int band, int limit, float (&
 // Scores tokens for one draw. The noise depends on the seed, the position and the token id alone.
 class Draw {
  public:
-  __device__ Draw(const Sampling& sampling, int position)
+  __device__ Draw(const Slot& sampling, int position)
       : key(mix(mix(sampling.seed) + position)), coldness(sampling.temperature > 0 ? 1 / sampling.temperature : 0) {}
 
   __device__ bool is_greedy() const { return coldness == 0; }
   __device__ float weight(float logit, float peak) const { return __expf((logit - peak) * coldness); }
 
   __device__ Candidate candidate(float logit, int id) const {
-    if (is_greedy()) return {logit, id};
     // Winning noise comes from near zero, where a float has its precision.
     const float uniform = fminf((uint32_t(mix(key + id * GOLDEN) >> 32) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
     return {fmaf(logit, coldness, -__logf(-log1pf(-uniform))), id};

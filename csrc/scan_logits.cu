@@ -15,12 +15,13 @@ struct Args {
   const Bias* biases;
   Band* bands;
   int bias_stride;
+  float softcap;  // Zero for none. It rewrites the raw logits.
 };
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCK_IDS = WARPS * BAND;
 constexpr int IN_PROMPT = 1 << 30;  // Beside a count of occurrences in the output.
 
-__device__ void adjust(const Args& args, const Token& token, const Sampling& sampling, int band, float (&values)[PER_LANE]) {
+__device__ void adjust(const Args& args, const Token& token, const Slot& sampling, int band, float (&values)[PER_LANE]) {
   __shared__ float bias[BLOCK_IDS];
   __shared__ int seen[BLOCK_IDS];
   const int first_id = blockIdx.x * BLOCK_IDS;
@@ -57,16 +58,22 @@ __device__ float peak_of(const float (&values)[PER_LANE]) {
   return warp_max(peak);
 }
 
-KERNEL(scan_logits, THREADS, 2) {
-  await_previous_kernel();
+KERNEL(scan_logits, THREADS, 4) {
+  release_next_kernel();
   const Logits& logits = args.logits;
   const int row = blockIdx.y, band = blockIdx.x * WARPS + warp_id(), bands = ceil_div(logits.vocab_size, BAND);
-  float values[PER_LANE];
-  load_band(logits.raw + int64_t(row) * logits.stride, band, logits.vocab_size, values);
   const int token_index = logits.logit_tokens[row];
-  if (token_index < 0) return;
+  if (token_index < 0) return await_previous_kernel();
   const Token token = logits.tokens[token_index];
-  const Sampling sampling = logits.sampling[token.slot];
+  const Slot sampling = logits.slots[token.slot];
+  await_previous_kernel();
+  float values[PER_LANE];
+  float* raw = logits.raw + int64_t(row) * logits.stride;
+  load_band(raw, band, logits.vocab_size, values);
+  if (args.softcap)
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++)
+      if (id_in_band(band, i) < logits.vocab_size) raw[id_in_band(band, i)] = values[i] = args.softcap * tanhf(values[i] / args.softcap);
 
   Band summary = {peak_of(values)};
 #pragma unroll
@@ -82,11 +89,17 @@ KERNEL(scan_logits, THREADS, 2) {
   }
 
   const Draw draw(sampling, token.position);
+  if (draw.is_greedy()) {
 #pragma unroll
-  for (int i = 0; i < PER_LANE; i++) {
-    if (values[i] == -INFINITE) continue;
-    summary.total += draw.weight(values[i], summary.peak);
-    summary.best.consider(draw.candidate(values[i], id_in_band(band, i)));
+    for (int i = PER_LANE - 1; i >= 0; i--)
+      if (values[i] == summary.peak) summary.best = {values[i], id_in_band(band, i)};
+  } else {
+#pragma unroll
+    for (int i = 0; i < PER_LANE; i++) {
+      if (values[i] == -INFINITE) continue;
+      summary.total += draw.weight(values[i], summary.peak);
+      summary.best.consider(draw.candidate(values[i], id_in_band(band, i)));
+    }
   }
   summary.total = warp_sum(summary.total);
   summary.best = summary.best.best_of_warp();

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int PAGE_TOKENS = 16;
+constexpr int PAGE_TOKENS = 16, QUERY_TILE = 128;
 
 struct Row {
   int slot, start, count, logits;  // A negative start means the slot's length.
@@ -11,18 +11,25 @@ struct Row {
 
 struct alignas(16) Token {
   int id, slot, position;
-  int kv_index;  // Where its key and value go in a head's pages. Negative for padding, as is the slot.
+  int kv_index;  // Where its key and value go in a head's pages. Negative for padding, as are the slot and adapter.
+  int angle_row, adapter;
+  int ends_row, unused;
 };
 
-// One token's attention over positions begin to end.
+// One token's attention over positions begin to end, of which those under `first` are outside its window.
 struct alignas(16) Split {
   Token token;
-  int token_index, begin, end;
-  uint16_t index, count;  // Among this token's splits, which are consecutive.
+  int token_index, first, begin, end;
+  int index, count;  // Among this token's splits, which are consecutive.
 };
 
-struct Sampling {
+// Up to QUERY_TILE consecutive tokens of one row.
+struct alignas(16) QueryTile {
+  int slot, first_token, first_position, count;
+};
+
+struct Slot {
   uint64_t seed;
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-  int top_k, top_logprobs, score, prompt_tokens, bias_count, unused;
+  int top_k, top_logprobs, score, prompt_tokens, bias_count, angle_offset, adapter, unused;
 };

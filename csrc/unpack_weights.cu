@@ -1,34 +1,31 @@
-// unpack_weights: writes packed tiles as row-major elements, the very values that vector_product multiplies.
+// unpack_weights: writes packed tiles as row-major elements, for cuBLAS.
 //
-// Shapes:  out [tiles * 16, spans * SPAN].
+// Shapes:  out [tiles * 16, spans * SPAN], from tile first_tile on.
 // Launch:  a warp for each span of each tile.
 #include "decoders.cuh"
 
 struct Args {
-  const uint8_t* weights;
+  Weights weights;
   Element* out;
+  int first_tile;
   int tiles;
-  int spans;
 };
 
 KERNEL(unpack_weights, 256, 4) {
   await_previous_kernel();
-  const int index = blockIdx.x * 8 + warp_id(), tile = index / args.spans, span = index % args.spans;
+  const Weights& weights = args.weights;
+  const int index = blockIdx.x * 8 + warp_id(), tile = index / weights.spans, span = index % weights.spans;
   if (tile >= args.tiles) return;
-  const int64_t width = args.spans * Decoder::SPAN;
-  Element* out = args.out + (tile * TILE_ROWS + lane_id() / 4) * width + span * Decoder::SPAN + lane_id() % 4 * 8;
+  const Span stored = stored_span(weights, args.first_tile + tile, span);
   Operands a[CHUNKS];
 #pragma unroll
-  for (int chunk = 0; chunk < CHUNKS; chunk++)
-    Decoder::decode(args.weights + int64_t(index) * Decoder::SPAN_BYTES, 0, chunk, a[chunk]);
+  for (int chunk = 0; chunk < CHUNKS; chunk++) Decoder::decode<false>(stored, chunk, a[chunk]);
 #pragma unroll
-  for (int half = 0; half < 2; half++)
+  for (int half = 0; half < 2; half++) {
+    const int64_t row = tile * TILE_ROWS + stored.g + 8 * half;
+    const float factor = weights.row_scales[args.first_tile * TILE_ROWS + row];
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk++) {
-      Elements<8> row;
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        row.pairs[i] = multiply_pair(a[chunk][i / 2][i % 2 * 2 + half], pack(Decoder::RESTORE, Decoder::RESTORE));
-      row.store(out + 8 * half * width + chunk * CHUNK);
-    }
+    for (int chunk = 0; chunk < CHUNKS; chunk++)
+      scaled_row(a[chunk], half, factor).store(args.out + (row * weights.spans + span) * Decoder::SPAN + chunk * CHUNK + 8 * stored.t);
+  }
 }

@@ -7,13 +7,12 @@ import torch
 from oarlock.core.plan import StepLimits
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.backend import CudaBackend
-from oarlock.kernels.cuda.gpu import Gpu
+from oarlock.kernels.cuda.gpu import H100, Gpu
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.reference.backend import ReferenceBackend
 from oarlock.kernels.state import DeviceState
 from tests.kernels.emulator.launcher import EmulatingLauncher
 
-H100 = Gpu((9, 0), 132, 232_448, hopper=True)
 SMALLEST_SHARED_BYTES = 101_376  # sm_86, sm_89 and sm_120
 CPU = torch.device("cpu")
 
@@ -38,11 +37,13 @@ class Target:
 
 
 class Rig:
-    def __init__(self, target, dtype=torch.bfloat16, limits=StepLimits(8, 64, 64, 256), kv_heads=1):  # noqa: B008
+    def __init__(self, target, dtype=torch.bfloat16, limits=StepLimits(8, 256, 64, 256)):  # noqa: B008
         self.device, self.dtype = target.device, dtype
-        sizes = dict.fromkeys(Region, 4 << 20) | {Region.WORKSPACE: 64 << 20}
-        self.buffers = Buffers(sizes, self.device)
-        self.cuda = CudaBackend(target.launcher(dtype), self.buffers, DeviceState(limits, self.device), kv_heads)
+        self.buffers = Buffers(self.device)
+        for region in Region:
+            self.buffers.reserve(region, torch.uint8, (64 if region is Region.WORKSPACE else 4) << 20)
+        self.buffers.allocate()
+        self.cuda = CudaBackend(target.launcher(dtype), self.buffers, DeviceState(limits, self.device))
         self.reference = ReferenceBackend(DeviceState(limits, CPU))
         self.generator = torch.Generator().manual_seed(0)
 
@@ -67,9 +68,11 @@ class Rig:
         """Kernels read weights and splits early; in a real step those were finished long before."""
         torch.get_device_module(self.device).synchronize()
 
-    def assert_close(self, got, want, roundings=2):
-        """Within so many roundings to the kernels' dtype, of each row's largest value."""
-        bound = roundings * torch.finfo(self.dtype).eps * want.abs().amax(-1, keepdim=True)
+    def assert_close(self, got, want, roundings=2, scale=None):
+        """Within so many roundings to the kernels' dtype, of `scale` or else each row's largest value."""
+        bound = (
+            roundings * torch.finfo(self.dtype).eps * (want.abs().amax(-1, keepdim=True) if scale is None else scale)
+        )
         excess = ((got.cpu().float() - want).abs() - bound).nan_to_num(torch.inf)
         assert excess.max() <= 0, (
             f"{int((excess > 0).sum())} of {want.numel()} wrong, first at {(excess > 0).nonzero()[0]}"

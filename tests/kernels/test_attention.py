@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -7,49 +7,73 @@ from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.core.sharding import HeadShard
 from oarlock.core.spec import AttentionSpec, RopeSpec
-from oarlock.kernels.backend import Heads, KvPages, Qkv
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.state import DenseBatch, StepShape
+from oarlock.kernels.operands import Heads, KvPages, Qkv
+from oarlock.kernels.state import StepShape
 from oarlock.layers.attention import rope_angles
 from tests.kernels.rig import Rig
 
 CONTEXT = 2000
-# query heads on this rank, group, key and value dim, pairing and rotary dim, head norms, dtype
+
+
+@dataclass
+class Geometry:
+    queries: range  # This rank's heads.
+    group: int
+    key_dim: int
+    value_dim: int = 0
+    pairing: int = 0
+    rotary: int = 0
+    norms: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    fp8: bool = False
+    dtype: torch.dtype = torch.bfloat16
+
+
 GEOMETRIES = {
-    "llama": (range(8), 4, 128, 128, 128, 128, False, torch.bfloat16),
-    "uneven-shard": (range(5, 9), 3, 64, 64, 64, 64, False, torch.float16),
-    "wide-group-partial-rope": (range(1, 12), 12, 80, 80, 32, 32, True, torch.bfloat16),
-    "narrow-values-proportional-rope": (range(2), 1, 192, 128, 192, 48, True, torch.bfloat16),
-    "large-heads": (range(8), 8, 256, 256, 256, 256, False, torch.bfloat16),
-    "tiny-heads": (range(4), 2, 24, 24, 24, 24, False, torch.bfloat16),
+    "llama": Geometry(range(8), 4, 128),
+    "uneven-shard": Geometry(range(5, 9), 3, 64, dtype=torch.float16),
+    "wide-group-partial-rope": Geometry(range(1, 12), 12, 80, pairing=32, norms=True),
+    "narrow-values-proportional-rope": Geometry(range(2), 1, 192, 128, rotary=48, norms=True),
+    "window-and-cap": Geometry(range(4), 2, 256, window=75, softcap=2.0),
+    "long-window": Geometry(range(2), 2, 96, window=900),
+    "largest-heads": Geometry(range(4), 4, 512, norms=True),
+    "tiny-heads": Geometry(range(4), 2, 24),
+    "fp8": Geometry(range(4), 2, 128, fp8=True),
+    "fp8-odd": Geometry(range(2), 2, 80, fp8=True, dtype=torch.float16),
 }
 
 
 class Case:
-    """Rows of (start, count) over scattered pages. Every position that is not context holds NaN."""
+    """Rows of (start, count). Odd slots have scattered pages. Every position that is not context holds NaN."""
 
     def __init__(self, target, geometry, rows):
-        queries, group, key_dim, value_dim, pairing, rotary, norms, dtype = GEOMETRIES[geometry]
-        shard = HeadShard(queries, group)
-        self.rig = rig = Rig(target, dtype, StepLimits(8, 64, 64, CONTEXT), len(shard.kv))
-        rope = RopeSpec(pairing, tuple(1e4 ** (-2 * i / pairing) for i in range(rotary // 2)), 1.1)
-        spec = AttentionSpec(queries.stop, shard.kv.stop, key_dim, value_dim, key_dim**-0.5, rope)
-        gains = [rig.random(key_dim) if norms else None for _ in range(2)]
-        self.heads = Heads(spec, shard, rope_angles(rope, CONTEXT, "cpu"), 1e-3, *gains, norms)
-        self.rows, self.width = rows, len(queries) * value_dim
+        shape = self.shape = GEOMETRIES[geometry]
+        key_dim, value_dim, pairing = shape.key_dim, shape.value_dim or shape.key_dim, shape.pairing or shape.key_dim
+        shard = HeadShard(shape.queries, shape.group)
+        self.rig = rig = Rig(target, shape.dtype, StepLimits(8, 512, 64, CONTEXT))
+        rope = RopeSpec(pairing, tuple(1e4 ** (-2 * i / pairing) for i in range((shape.rotary or pairing) // 2)), 1.1)
+        spec = AttentionSpec(shape.queries.stop, shard.kv.stop, key_dim, value_dim, key_dim**-0.5, rope)
+        spec = replace(spec, window=shape.window, softcap=shape.softcap, value_norm=shape.norms)
+        gains = [rig.random(key_dim) if shape.norms else None for _ in range(2)]
+        self.heads = Heads(spec, shard, rope_angles(rope, CONTEXT, "cpu"), 1e-3, *gains)
+        self.rows, self.width = rows, len(shape.queries) * value_dim
+        rig.cuda.expect_attention(self.heads)
 
         counts = [ceil_div(start + count, PAGE_TOKENS) for start, count in rows]
-        shape = (len(shard.kv), sum(counts) * PAGE_TOKENS)
-        self.pool = KvPages(*(torch.full((*shape, dim), torch.nan) for dim in (key_dim, value_dim)))
-        for slot, pages in enumerate(torch.randperm(sum(counts), generator=rig.generator).split(counts)):
+        pool = [torch.full((len(shard.kv), sum(counts) * PAGE_TOKENS, dim), torch.nan) for dim in (key_dim, value_dim)]
+        for slot, pages in enumerate(torch.arange(sum(counts)).split(counts)):
+            pages = pages[torch.randperm(len(pages), generator=rig.generator)] if slot % 2 else pages
             rig.reference.state.page_table[slot, : len(pages)] = pages
             context = (pages[:, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten()[: rows[slot][0]]
-            for part in self.pool:
+            for part in pool:
                 part[:, context] = rig.random(len(part), len(context), part.shape[2], scale=1.5)
-        self.widths = [len(queries) * key_dim, len(shard.kv) * key_dim, len(shard.kv) * value_dim]
+        self.pool = KvPages(*(part.to(torch.float8_e4m3fn if shape.fp8 else part.dtype) for part in pool))
+        self.widths = [len(shape.queries) * key_dim, len(shard.kv) * key_dim, len(shard.kv) * value_dim]
         self.inputs = [rig.random(count, sum(self.widths)) for _, count in rows]
 
-    def begin(self, slots, padding):
+    def begin(self, slots, padding, decoding=False):
         state, first = self.rig.reference.state, 0
         for index, slot in enumerate(slots):
             start, count = self.rows[slot]
@@ -57,93 +81,84 @@ class Case:
             state.rows[index] = torch.tensor([slot, -1 if slot % 2 else start, count, 1, first, index])
             first += count
         state.row_count[0] = len(slots)
-        self.rig.begin_step(StepShape(first + padding, first + padding))
-        return torch.cat([*(self.inputs[slot] for slot in slots), torch.zeros(padding, sum(self.widths))])
+        step = StepShape(first + padding, decoding)
+        self.rig.begin_step(step)
+        return step, torch.cat([*(self.inputs[slot] for slot in slots), torch.zeros(padding, sum(self.widths))])
 
-    def run(self, slots, fused, separate=False, padding=2):
-        rig, packed = self.rig, self.begin(slots, padding)
-        qkv = Qkv(*(part.contiguous() if separate else part for part in rig.ours(packed).split(self.widths, dim=1)))
-        pool, out = KvPages(*map(rig.ours, self.pool)), rig.poisoned(len(packed), self.width)
+    def run(self, slots, decoding, separate=False, padding=2, shared_pool=None, places=None):
+        rig, (step, packed) = self.rig, self.begin(slots, padding, decoding)
+        qkv = [part.contiguous() if separate else part for part in rig.ours(packed).split(self.widths, dim=1)]
+        pool = KvPages(*(part.to(rig.device, copy=True) if self.shape.fp8 else rig.ours(part) for part in self.pool))
         tensors = {name: getattr(self.heads, name) for name in ("angles", "query_gain", "key_gain")}
         heads = replace(self.heads, **{name: t.to(rig.device) for name, t in tensors.items() if t is not None})
+        out = rig.poisoned(len(packed), self.width)
         rig.settle()
-        if not fused:
-            rig.cuda.prepare_qkv(qkv, heads, pool)
-        rig.cuda.paged_attention(qkv, heads, pool, fused, out)
+        rig.cuda.attend(Qkv(*qkv[: 1 if shared_pool else 3]), heads, shared_pool or pool, step, places, out)
         assert not rig.buffers.view(Region.COUNTERS, torch.int32, 4096).any()
         return out[:-padding], pool
 
-    def expected(self, slots):
-        packed = self.begin(slots, 0)
-        qkv, out = Qkv(*packed.split(self.widths, dim=1)), torch.empty(len(packed), self.width)
-        pool = KvPages(*(part.clone() for part in self.pool))
-        self.rig.reference.paged_attention(qkv, self.heads, pool, True, out)
-        return out, pool
-
-    def check(self, got, want):
-        self.rig.assert_close(got[0], want[0], roundings=4)
-        for ours, theirs in zip(got[1], want[1], strict=True):
-            assert torch.equal(ours.isnan().cpu(), theirs.isnan())
-            self.rig.assert_close(ours.nan_to_num(), theirs.nan_to_num())
+    def check(self, slots, got):
+        step, packed = self.begin(slots, 0)
+        want, pool = torch.empty(len(packed), self.width), KvPages(*(part.clone() for part in self.pool))
+        self.rig.reference.attend(Qkv(*packed.split(self.widths, dim=1)), self.heads, pool, step, None, want)
+        for ours, theirs in zip(got[1], pool, strict=True):
+            written = ~theirs.float().isnan().any(-1)
+            assert not ours.cpu().float()[~written].nan_to_num().any()
+            roundings = 0.13 / torch.finfo(self.rig.dtype).eps if self.shape.fp8 else 2
+            self.rig.assert_close(ours.cpu().float()[written], theirs.float()[written], roundings)
+        if self.shape.fp8:  # A value near a tie may have been rounded the other way.
+            queries = Qkv(packed[:, : self.widths[0]])
+            self.rig.reference.attend(queries, self.heads, KvPages(*(part.cpu() for part in got[1])), step, None, want)
+        self.rig.assert_close(got[0], want, roundings=4)
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
 def test_decode_matches_reference_with_the_same_bits_fused_or_not_and_in_any_batch(target, geometry):
     case = Case(target, geometry, [(position, 1) for position in (0, 15, 16, 96, 383, 384, 1700)])
-    everyone = range(7)
-    fused = case.run(everyone, fused=True)
-    case.check(fused, case.expected(everyone))
-    assert torch.equal(case.run([6, 1], fused=False, separate=True)[0], fused[0][[6, 1]])
-    assert torch.equal(case.run([5], fused=True, separate=True, padding=20)[0], fused[0][[5]])
+    fused = case.run(range(7), decoding=True)
+    case.check(range(7), fused)
+    assert torch.equal(case.run([6, 1], decoding=False, separate=True)[0], fused[0][[6, 1]])
+    assert torch.equal(case.run([5], decoding=True, separate=True, padding=20)[0], fused[0][[5]])
+    assert torch.equal(case.run([3, 4], decoding=True, shared_pool=fused[1])[0], fused[0][[3, 4]])
 
 
-@pytest.mark.parametrize("geometry", ["llama", "uneven-shard", "narrow-values-proportional-rope"])
-def test_rows_of_several_tokens_match_reference(target, geometry):
-    case = Case(target, geometry, [(0, 19), (1530, 9), (100, 1), (90, 7)])
-    case.check(case.run(range(4), fused=False), case.expected(range(4)))
+@pytest.mark.parametrize("geometry", ["llama", "uneven-shard", "window-and-cap"])
+def test_short_rows_match_reference_and_can_be_written_in_any_order(target, geometry):
+    case = Case(target, geometry, [(0, 13), (1530, 9), (100, 1), (90, 7)])
+    plain = case.run(range(4), decoding=False)
+    case.check(range(4), plain)
+    places = torch.randperm(case.width, generator=case.rig.generator).int().to(case.rig.device)
+    assert torch.equal(case.run(range(4), decoding=False, places=places)[0][:, places], plain[0])
+
+
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_prefill_matches_reference_over_consecutive_and_scattered_pages(target, geometry):
+    rows = [(0, 150), (203, 70), (100, 1), (0, 2), (130, 3)] + [(1000, 250)] * (not target.emulated)
+    case = Case(target, geometry, rows)
+    case.check(range(len(rows)), case.run(range(len(rows)), decoding=False))
 
 
 def test_begin_step_matches_reference(target):
     case = Case(target, "tiny-heads", [(0, 19), (1530, 9), (100, 1)])
     ours, theirs = case.rig.cuda.state, case.rig.reference.state
-    theirs.history.random_(1000, generator=case.rig.generator)
+    for part in (theirs.history, theirs.slots):
+        part.random_(1000, generator=case.rig.generator)
     case.begin([2, 0, 1], padding=3)
     assert theirs.lengths[:3].tolist() == [19, 1539, 101]
     assert torch.equal(ours.words.cpu(), theirs.words)
 
 
 @pytest.mark.gpu
-def test_dense_attention_matches_reference(target):
-    if target.emulated:
-        pytest.skip("FlashAttention needs a GPU")
-    rig = Rig(target)
-    kv = KvPages(*(torch.full((2, 1024, 64), torch.nan) for _ in range(2)))
-    starts, lengths, query_starts = [512, 16, 480, 0], [301, 450, 2], [0, 301, 371, 373]
-    for part in kv:
-        for start, length in zip(starts, lengths, strict=False):
-            part[:, start : start + length] = rig.random(2, length, 64)
-    queries, got, want = rig.random(373, 9, 64), rig.poisoned(373, 6, 64), torch.empty(373, 6, 64)
-
-    def batch(device):
-        tensors = (torch.tensor(values, dtype=torch.int32, device=device) for values in (query_starts, starts, lengths))
-        return DenseBatch(slice(0, 373), *tensors, 301, 450, None)
-
-    rig.cuda.dense_attention(rig.ours(queries)[:, 3:], KvPages(*map(rig.ours, kv)), batch(rig.device), 0.2, got)
-    rig.reference.dense_attention(queries[:, 3:], kv, batch("cpu"), 0.2, want)
-    rig.assert_close(got, want, roundings=4)
-
-
-@pytest.mark.gpu
-def test_the_last_page_of_a_pool_past_two_to_the_31_elements_works_like_the_first(target):
+@pytest.mark.parametrize("count", [1, 40])
+def test_the_last_pages_of_a_pool_past_two_to_the_31_elements_work_like_the_first(target, count):
     if target.emulated:
         pytest.skip("needs a GPU's memory")
-    case = Case(target, "llama", [(13, 1)])
-    small, rig = case.run([0], fused=True)[0], case.rig
-    pages = 2**31 // (2 * PAGE_TOKENS * 128) + 9
+    case = Case(target, "llama", [(13, count)])
+    small, rig = case.run([0], decoding=count == 1)[0], case.rig
+    pages, used = 2**31 // (2 * PAGE_TOKENS * 128) + 9, case.pool.keys.shape[1]
     huge = KvPages(*(torch.empty(2, pages * PAGE_TOKENS, 128, dtype=rig.dtype, device=rig.device) for _ in range(2)))
-    for part, page in zip(huge, case.pool, strict=True):
-        part[:, -PAGE_TOKENS:] = page
-    rig.reference.state.page_table[0, 0] = pages - 1
+    for part, last in zip(huge, case.pool, strict=True):
+        part[:, -used:] = last
+    rig.reference.state.page_table[0] += pages - used // PAGE_TOKENS
     case.pool = huge
-    for fused in (True, False):
-        assert torch.equal(case.run([0], fused)[0], small)
+    assert torch.equal(case.run([0], decoding=count == 1)[0], small)

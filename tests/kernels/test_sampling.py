@@ -31,19 +31,19 @@ def random_sampling(pick, vocabulary):
     )
 
 
-def sample_on_both(rig, admissions, logits, token_limit):
+def sample_on_both(rig, admissions, logits, token_limit, softcap=None):
     state = rig.reference.state
-    uploads = Uploads(state.words, Buffers({}, CPU))
+    uploads = Uploads(state.words, Buffers(CPU))
     slots = Slots(state, uploads, token_limit)
     for admission in admissions:
         slots.admit(admission)
         state.rows[admission.slot] = torch.tensor([admission.slot, LENGTH - 2, 1, 1, admission.slot, admission.slot])
     uploads.flush()
     state.row_count[0] = len(admissions)
-    rig.begin_step(StepShape(len(logits), 0))
+    rig.begin_step(StepShape(len(logits), decoding=True))
     ours = rig.poisoned(len(logits), round_up(logits.shape[1], 8), dtype=torch.float32)[:, : logits.shape[1]]
-    rig.cuda.sample(ours.copy_(logits), token_limit)
-    rig.reference.sample(logits, token_limit)
+    rig.cuda.sample(ours.copy_(logits), token_limit, softcap)
+    rig.reference.sample(logits, token_limit, softcap)
     assert torch.equal(rig.cuda.state.history.cpu(), state.history)
     got, want = (s.results[: len(admissions)].cpu().numpy().view(RESULT)[:, 0] for s in (rig.cuda.state, state))
     assert got["id"].tolist() == want["id"].tolist()
@@ -63,7 +63,7 @@ def test_sampling_matches_reference(target, vocabulary, token_limit):
         likely = logits[slot].topk(min(30, vocabulary)).indices.tolist()
         sampling = random_sampling(pick, vocabulary)
         admissions.append(Admission(slot, pick.choices(likely, k=LENGTH), PROMPT, sampling, score=slot % 10 == 9))
-    got, want = sample_on_both(rig, admissions, logits, token_limit)
+    got, want = sample_on_both(rig, admissions, logits, token_limit, softcap=30 if vocabulary == 1024 else None)
     assert got["top"]["id"].tolist() == want["top"]["id"].tolist()
     np.testing.assert_allclose(got["logprob"], want["logprob"], atol=1e-4)
     np.testing.assert_allclose(got["top"]["logprob"], want["top"]["logprob"], atol=1e-4)

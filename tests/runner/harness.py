@@ -10,7 +10,7 @@ from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
 from oarlock.core.sharding import Shard
 from oarlock.engine.loading import make_context
-from oarlock.models.llama import load_decoder
+from oarlock.models.builder import build_decoder
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
 
@@ -24,7 +24,7 @@ class LocalRank:
         launcher = target and target.launcher(getattr(torch, self.spec.dtype))
         self.context = make_context(settings, self.spec, device, Collectives(Shard(), device, ""), launcher)
         source = open_source(folder, self.spec, device, settings.random_weights)
-        self.decoder = load_decoder(self.context, self.spec, source, lambda done: None)
+        self.decoder = build_decoder(self.context, self.spec, source, lambda done: None)
         self.runner = Runner(self.decoder, pages, self.spec.vocab_size)
         self.scheduler = Scheduler(self.context.backend.state.limits, pages, settings.prefix_cache, 1e4)
         self.stream = self.context.buffers.compute_stream

@@ -65,7 +65,7 @@ def generate(rank, token_lists, max_tokens):
 def test_logprobs_match_transformers_through_every_path(checkpoint, target):
     folder, model = checkpoint
     rank = LocalRank(folder, target, pages=56, step_tokens=300).warm_up()
-    for pages in rank.runner.pool:
+    for pages in rank.decoder.pool.layers.values():
         for part in pages:
             part.fill_(torch.nan)
     torch.get_device_module(rank.context.buffers.device).synchronize()
@@ -73,7 +73,7 @@ def test_logprobs_match_transformers_through_every_path(checkpoint, target):
     for batch, max_tokens in (
         (prompts(17), 5),  # One small graph.
         (prompts(70, 1, 45), 5),  # A larger one.
-        (prompts(450, 200), 5),  # Dense attention in place, in chunks.
+        (prompts(450, 200), 5),  # Consecutive pages, in chunks.
         ([shared], 1),
         ([shared + tail for tail in prompts(380, 90, 2)], 5),  # From the prefix cache, so gathered.
         (prompts(*[100] * 8), 40),  # More than the pool holds, so some are preempted.

@@ -95,6 +95,10 @@ static void __syncwarp() { emulator::exchange(0); }
 static void __threadfence() {}
 template <class T> static T __shfl_sync(uint32_t, T value, int lane) { return emulator::exchange(value)[lane]; }
 template <class T> static T __shfl_xor_sync(uint32_t, T value, int bits) { return emulator::exchange(value)[threadIdx.x % 32 ^ bits]; }
+static bool __all_sync(uint32_t, bool value) {
+  const bool* all = emulator::exchange(value);
+  return std::all_of(all, all + 32, std::identity());
+}
 static int atomicAdd(int* address, int value) { return (*address += value) - value; }
 static int atomicOr(int* address, int value) { return *address |= value; }
 

@@ -8,7 +8,7 @@ struct alignas(64) TensorMap {
   uint8_t unused[96];
 };
 
-alignas(1024) static uint8_t shared_memory[SHARED_BYTES + 16];
+alignas(1024) static uint8_t shared_memory[232448];
 static uint8_t* dynamic_shared() { return shared_memory; }
 
 static float widen(uint32_t bits) { return HALF ? std::bit_cast<_Float16>(uint16_t(bits)) : __uint_as_float(bits << 16); }
@@ -23,6 +23,15 @@ static uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   const auto half = [&](int shift) { return narrow(double(widen(a >> shift)) * widen(b >> shift) + widen(c >> shift)); };
   return half(0) | half(16) << 16;
 }
+
+static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; i++)
+    if (selector >> 4 * i & 8) word = word >> 8 * i & 128 ? word | 255u << 8 * i : word & ~(255u << 8 * i);
+  return word;
+}
+static float exp2_fast(float power) { return exp2f(power); }
+static void prefetch(const void*) {}
 
 struct Fragments { uint32_t a[4], b[2]; };
 
@@ -39,14 +48,17 @@ static void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 
 static uint16_t& swizzled(const void* box, int row, int column) {
   const size_t at = static_cast<const uint8_t*>(box) - shared_memory + 128 * row + 2 * column;
-  emulator::require(at < SHARED_BYTES, "a box lies outside shared memory");
+  emulator::require(at < sizeof shared_memory, "a box lies outside shared memory");
   return *reinterpret_cast<uint16_t*>(shared_memory + (at ^ (at >> 7 & 7) << 4));
 }
 
-template <int ROWS> static void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const uint8_t* boxes, int offset) {
+template <int ROWS, bool TRANSPOSED = false>
+static void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const uint8_t* boxes, int offset) {
   const Fragments* all = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}});
   for (int j = 0; j < ROWS / 8; j++)
-    multiply_rows(c[j], all, [&](int n, int k) { return widen(swizzled(boxes + offset, 8 * j + n, k)); });
+    multiply_rows(c[j], all, [&](int n, int k) {
+      return widen(TRANSPOSED ? swizzled(boxes + offset + j / 8 * 8192, k, j % 8 * 8 + n) : swizzled(boxes + offset, 8 * j + n, k));
+    });
 }
 static void begin_products() {}
 static void finish_products() {}

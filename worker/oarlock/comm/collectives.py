@@ -1,5 +1,8 @@
 """Sums and gathers between the ranks of one replica: NCCL on GPUs, gloo on CPUs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -10,25 +13,37 @@ from oarlock.core.sharding import Shard
 class Collectives:
     """With one rank there is no process group, and nothing to exchange."""
 
-    def __init__(self, shard: Shard, device: torch.device, store_path: str) -> None:
+    def __init__(self, shard: Shard, device: torch.device, store: dist.Store | str) -> None:
+        """A string is the path of a file store."""
         self.shard = shard
         self._device = device
-        if shard.ranks > 1:
+        self._active = shard.ranks > 1 and device.type != "meta"
+        if self._active:
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
-                store=dist.FileStore(store_path, shard.ranks),
+                store=dist.FileStore(store, shard.ranks) if isinstance(store, str) else store,
                 rank=shard.rank,
                 world_size=shard.ranks,
                 device_id=device if device.type == "cuda" else None,
             )
 
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For a rehearsal, whose results mean nothing."""
+        active, self._active = self._active, False
+        try:
+            yield
+        finally:
+            self._active = active
+
     def all_reduce(self, tensor: Tensor) -> None:
-        if self.shard.ranks > 1:
+        if self._active:
             dist.all_reduce(tensor)
 
     def all_gather(self, part: Tensor, parts: Tensor) -> None:
         """parts[r] becomes rank r's part. Needs several ranks."""
-        dist.all_gather_into_tensor(parts.flatten(0, 1), part)
+        if self._active:
+            dist.all_gather_into_tensor(parts.flatten(0, 1), part)
 
     def exchange(self, number: int) -> list[int]:
         """Every rank's number, in rank order. It waits for the device, so it is for start-up."""

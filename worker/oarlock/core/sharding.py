@@ -1,8 +1,6 @@
 """Which heads, MLP columns and vocabulary rows each rank holds. Splits may be uneven."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import StartupError
@@ -24,15 +22,6 @@ class HeadShard:
     def skew(self) -> int:
         """Local query head h reads local KV head (h + skew) // group."""
         return self.queries.start % self.group
-
-    def even_runs(self, most_kv_heads: int) -> Iterator[tuple[slice, slice]]:
-        """Local (query heads, KV heads) runs within which every KV head serves equally many query heads."""
-        bounds = [min(max(kv * self.group - self.skew, 0), len(self.queries)) for kv in range(len(self.kv) + 1)]
-        for _, equal in groupby(range(len(self.kv)), key=lambda kv: bounds[kv + 1] - bounds[kv]):
-            heads = list(equal)
-            for first in heads[::most_kv_heads]:
-                end = min(first + most_kv_heads, heads[-1] + 1)
-                yield slice(bounds[first], bounds[end]), slice(first, end)
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,6 @@ from oarlock.core.messages import Progress, Ready
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import RankConfig, Settings
 from oarlock.core.spec import ModelSpec
-from oarlock.kernels.backend import Backend
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda.backend import CudaBackend, check_supported
 from oarlock.kernels.cuda.gpu import Gpu
@@ -21,9 +20,9 @@ from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.reference.backend import ReferenceBackend
 from oarlock.kernels.state import DeviceState
 from oarlock.layers.context import RankContext
+from oarlock.models.builder import build_decoder
 from oarlock.models.decoder import Decoder
-from oarlock.models.llama import load_decoder
-from oarlock.planner.memory import buffer_sizes, pool_pages, step_limits
+from oarlock.planner.memory import pool_pages, step_limits
 from oarlock.runner.runner import Runner
 
 
@@ -31,18 +30,11 @@ def make_context(
     settings: Settings, spec: ModelSpec, device: torch.device, collectives: Collectives, launcher: Launcher | None
 ) -> RankContext:
     """With a launcher the back end is CUDA, and without one plain torch."""
-    limits, shard = step_limits(settings, spec), collectives.shard
-    state = DeviceState(limits, device)
-    backend: Backend
+    state, buffers = DeviceState(step_limits(settings, spec), device), Buffers(device)
     if launcher is None:
-        backend = ReferenceBackend(state)
-        buffers = Buffers(buffer_sizes(spec, shard, limits, backend.dtype, sms=0), device)
-    else:
-        check_supported(spec)
-        buffers = Buffers(buffer_sizes(spec, shard, limits, launcher.dtype, launcher.gpu.sms), device)
-        kv_heads = max(len(shard.heads(layer.attention).kv) for layer in spec.layers)
-        backend = CudaBackend(launcher, buffers, state, kv_heads)
-    return RankContext(backend, buffers, collectives)
+        return RankContext(settings, ReferenceBackend(state), buffers, collectives)
+    check_supported(spec, settings.fp8_kv)
+    return RankContext(settings, CudaBackend(launcher, buffers, state), buffers, collectives)
 
 
 def load_model(
@@ -56,7 +48,7 @@ def load_model(
     context = make_context(settings, spec, device, collectives, launcher)
     source = open_source(folder, spec, device, settings.random_weights)
     try:
-        return spec, load_decoder(
+        return spec, build_decoder(
             context, spec, source, lambda done: report(Progress("weights", done, len(spec.layers)))
         )
     finally:
@@ -66,20 +58,17 @@ def load_model(
 def start_runner(config: RankConfig, decoder: Decoder, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
     settings, device = config.settings, torch.device(config.device)
     collectives, limits = decoder.context.collectives, decoder.context.backend.state.limits
-    step_bytes = sum(matrix.data.nbytes for matrix in decoder.matrices)
-    vocabulary = decoder.vocabulary
-    weight_bytes = step_bytes + (0 if vocabulary.head is vocabulary.embedding else vocabulary.embedding.data.nbytes)
+    weight_bytes = decoder.weight_bytes
     if device.type == "cuda":
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
-    all_step_bytes = sum(collectives.exchange(step_bytes))  # Ranks that share a GPU have all loaded after this.
+    all_step_bytes = sum(collectives.exchange(decoder.step_bytes))  # Ranks that share a GPU have all loaded after this.
     bytes_before_kv = weight_bytes
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
         bytes_before_kv = total - free
 
-    token_bytes = sum(layer.attention.token_bytes for layer in decoder.layers)
-    pages = min(collectives.exchange(pool_pages(settings, limits, token_bytes, device)))
+    pages = min(collectives.exchange(pool_pages(settings, limits, decoder.pool.token_bytes, device)))
     kv_tokens = pages * PAGE_TOKENS
     if kv_tokens < (settings.max_context or 1):
         raise StartupError(

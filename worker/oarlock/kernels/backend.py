@@ -1,88 +1,33 @@
 """The interface between the decoder and a back end. Every operation writes into tensors that it is given."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from enum import Enum
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from oarlock.core.sharding import HeadShard
-from oarlock.core.spec import Activation, AttentionSpec
+from oarlock.core.spec import Activation
+from oarlock.formats.corrected import CorrectedWeight
 from oarlock.formats.weight import Weight
-from oarlock.kernels.state import DenseBatch, DeviceState, StepShape
-
-PIECE = 8  # Elements that a thread moves at once. Activations are padded to a multiple of it.
-VECTOR_TOKENS = 32  # The most that the vector product takes at once, and so how far batch invariance reaches.
-
-
-class ProductKernel(Enum):
-    VECTOR = "vector"  # Streams the weights past a few tokens.
-    MATRIX = "matrix"  # Decodes packed weights in registers for Hopper's tensor cores.
-    LIBRARY = "library"  # cuBLAS, after unpacking if need be.
-
-
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    """A weight in a back end's own layout. In a *gated* one, 8 gate rows alternate with their 8 up rows."""
-
-    data: Tensor
-    rows: int
-    bias: Tensor | None  # float32
-    packing: Hashable = None  # None for plain row-major elements.
-    lead: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Norm:
-    gain: Tensor  # float32
-    eps: float
-    peak: float  # The largest magnitude in `gain`.
-
-
-class Activations(NamedTuple):
-    """A product's input. With `squares`, the division of `norm` is still to do, and only a vector product can."""
-
-    values: Tensor
-    squares: Tensor | None = None
-    norm: Norm | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Heads:
-    """One layer's attention on one rank."""
-
-    spec: AttentionSpec
-    shard: HeadShard
-    angles: Tensor  # float32 [positions, pairing_dim / 2, (cosine, sine)]
-    eps: float = 0.0
-    query_gain: Tensor | None = None  # float32 weights of an RMSNorm over each head.
-    key_gain: Tensor | None = None
-    norm_values: bool = False
-
-
-class Qkv(NamedTuple):
-    """Each is [tokens, heads * dim] with any row stride: slices of one packed tensor, or three of their own."""
-
-    queries: Tensor
-    keys: Tensor
-    values: Tensor
-
-
-class KvPages(NamedTuple):
-    """Each is [kv_heads, pool tokens, dim], so that a run of consecutive pages is a slice."""
-
-    keys: Tensor
-    values: Tensor
+from oarlock.kernels.operands import Activations, Change, Heads, KvPages, Matrix, Norm, Product, ProductKernel, Qkv
+from oarlock.kernels.state import DeviceState, StepShape
 
 
 class Backend(Protocol):
-    dtype: torch.dtype  # Of activations and the KV pool.
-    has_matrix_kernel: bool
+    dtype: torch.dtype  # Of activations.
+    kernels: frozenset[ProductKernel]  # Those that the planner may pick.
     state: DeviceState
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> Matrix: ...
+    # While loading. These reserve the scratch memory that the operations will need.
+
+    def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
+        """`tokens` is the most that a product with it will have."""
+
+    def expect_adapters(self, slots: int, width: int) -> None: ...
+
+    def expect_attention(self, heads: Heads) -> None: ...
+
+    def expect_sampling(self, vocab_size: int) -> None: ...
 
     def compile_for(self, work: Callable[[], None]) -> None:
         """Gets ready all that `work` will launch. It may call `work`, whose results then mean nothing."""
@@ -90,37 +35,38 @@ class Backend(Protocol):
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         """A cheap way to repeat `work`, which must depend on nothing but device memory."""
 
+    # In a step.
+
     def begin_step(self, shape: StepShape) -> None:
         """Fills state.tokens and state.logit_tokens from state.rows, and advances state.lengths."""
 
-    def gather_rows(self, table: Tensor, indices: Tensor, first_row: int, out: Tensor) -> None:
-        """out[i] = table[indices[i] - first_row], or zeros where there is no such row."""
+    def embed(self, table: Matrix, first_row: int, scale: float, out: Tensor) -> None:
+        """out[t] = scale * table[token t's id - first_row], or zeros where there is no such row."""
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
-        """residual += delta; out = RMSNorm(residual)."""
+    def gather_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
+        """out[i] = table[indices[i]], or zeros for a negative index."""
 
-    def product(self, x: Activations, matrix: Matrix, kernel: ProductKernel, out: Tensor) -> None:
-        """out = x @ matrix.T + bias, in float32 if `out` is."""
+    def add_norm(self, residual: Tensor, change: Change | None, norm: Norm | None, out: Tensor) -> Activations:
+        """Changes the residual, and returns its RMSNorm in `out`; without a norm, the residual itself."""
 
-    def gated_product(
-        self, x: Activations, matrix: Matrix, kernel: ProductKernel, activation: Activation, out: Tensor
-    ) -> None:
+    def product(self, x: Activations, product: Product, out: Tensor) -> None:
+        """out = x @ (matrix + each token's adapter).T + bias, in float32 if `out` is."""
+
+    def gated_product(self, x: Activations, product: Product, activation: Activation, out: Tensor) -> None:
         """out = activation(gate) * up, for a gated matrix."""
 
-    def product_add_norm(self, x: Tensor, matrix: Matrix, residual: Tensor, norm: Norm, out: Tensor) -> Activations:
+    def product_add_norm(
+        self, x: Activations, product: Product, residual: Tensor, norm: Norm, out: Tensor
+    ) -> Activations:
         """A vector product whose result goes through add_norm."""
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
-        """out = activation(gate) * up. The inputs are [tokens, pieces, PIECE] with equal strides."""
+        """out = activation(gate) * up. The inputs are [tokens, pieces, PIECE], with pieces equally far apart."""
 
-    def prepare_qkv(self, qkv: Qkv, heads: Heads, pages: KvPages) -> None:
-        """Norms and rotates the queries in place, and likewise the keys and values on the way to their pages."""
+    def attend(
+        self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, places: Tensor | None, out: Tensor
+    ) -> Activations:
+        """Norms and rotates, appends keys and values to their pages, and attends. It may overwrite the queries."""
 
-    def paged_attention(self, qkv: Qkv, heads: Heads, pages: KvPages, prepare: bool, out: Tensor) -> None:
-        """For the first len(out) tokens. `prepare` does prepare_qkv's work too; no row may then have two tokens."""
-
-    def dense_attention(self, queries: Tensor, kv: KvPages, batch: DenseBatch, scale: float, out: Tensor) -> None:
-        """Causal, with each row's queries at the end of its keys. queries and out are [tokens, heads, dim]."""
-
-    def sample(self, logits: Tensor, token_limit: int) -> None:
+    def sample(self, logits: Tensor, token_limit: int, softcap: float | None) -> None:
         """Fills state.results, and appends each drawn token to its slot's history."""

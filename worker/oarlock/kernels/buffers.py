@@ -1,7 +1,6 @@
 """One rank's scratch memory, streams and events. It is sized once, before the KV pool takes the rest."""
 
 import math
-from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -16,20 +15,40 @@ class Region(Enum):
     PROJECTED = auto()  # QKV, gate and up, logits.
     MIXED = auto()  # Attention's output, the MLP's intermediate, the sampler's bands.
     DELTA = auto()  # What is added to the residual; the rows that need logits.
-    WORKSPACE = auto()  # Lives within one operation: unpacked weights, gathered KV, partial sums, adjusted logits.
+    LAYER_INPUTS = auto()
+    INPUT = auto()  # A product's input, reordered or rounded to FP8.
+    SHRUNK = auto()  # The middle of the adapters' two products.
+    WORKSPACE = auto()  # Lives within one operation: unpacked weights, partial sums, adjusted logits.
+    SPLITS = auto()  # The step's work for decode attention,
+    TILES = auto()  # and for prefill attention.
     COUNTERS = auto()  # Zero between kernels.
 
 
 class Buffers:
-    def __init__(self, sizes: Mapping[Region, int], device: torch.device) -> None:
+    """Each region is as large as the largest use that was reserved."""
+
+    def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._regions = {region: torch.zeros(size, dtype=torch.uint8, device=device) for region, size in sizes.items()}
-        self._module = torch.get_device_module(device)  # A CPU's streams and events do nothing.
+        self._sizes = dict.fromkeys(Region, 0)
+        self._regions: dict[Region, Tensor] = {}
+        self._module: Any = torch.cuda if device.type == "cuda" else torch.cpu  # A CPU's streams do nothing.
         self.compute_stream = self._module.Stream()  # The default stream cannot be captured in a graph.
         self.upload_stream = self._module.Stream()
 
+    @property
+    def nbytes(self) -> int:
+        return sum(self._sizes.values())
+
+    def reserve(self, region: Region, dtype: torch.dtype, *shape: int) -> None:
+        self._sizes[region] = max(self._sizes[region], math.prod(shape) * dtype.itemsize)
+
+    def allocate(self) -> None:
+        self._regions = {
+            region: torch.zeros(size, dtype=torch.uint8, device=self.device) for region, size in self._sizes.items()
+        }
+
     def size(self, region: Region) -> int:
-        return self._regions[region].numel()
+        return self._sizes[region]
 
     def view(self, region: Region, dtype: torch.dtype, *shape: int) -> Tensor:
         size = math.prod(shape) * dtype.itemsize

@@ -1,26 +1,28 @@
 """What the device knows about each slot and about the current step. csrc/step.cuh has the records' twins."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
+from oarlock.kernels.operands import VECTOR_TOKENS
 
-SAMPLING = np.dtype(
+SLOT = np.dtype(
     [("seed", "u8")]
     + [(name, "f4") for name in ("temperature", "top_p", "min_p")]
     + [(f"{kind}_penalty", "f4") for kind in ("repetition", "presence", "frequency")]
-    + [(name, "i4") for name in ("top_k", "top_logprobs", "score", "prompt_tokens", "bias_count", "unused")]
+    + [(name, "i4") for name in ("top_k", "top_logprobs", "score", "prompt_tokens", "bias_count")]
+    + [(name, "i4") for name in ("angle_offset", "adapter", "unused")]
 )
 BIAS = np.dtype([("id", "i4"), ("value", "f4")])
 RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", [("logprob", "f4"), ("id", "i4")], MAX_TOP_LOGPROBS)])
 ROW_WORDS = 6  # slot, start, count, logits, first token, first row of logits
-TOKEN_WORDS = 4  # id, slot, position, index in the KV pool
+ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER = range(6)  # A token's words. The next says if it ends its row.
+TOKEN_WORDS = 8
 
 
 class DeviceState:
@@ -32,11 +34,10 @@ class DeviceState:
             (slots, limits.max_context + 1),
             (slots, pages),
             (slots,),
-            (slots, SAMPLING.itemsize // 4),
+            (slots, SLOT.itemsize // 4),
             (slots, MAX_LOGIT_BIAS * BIAS.itemsize // 4),
             (1,),
             (slots, ROW_WORDS),
-            (slots * (pages + 5),),
             (limits.tokens, TOKEN_WORDS),
             (limits.logits,),
             (limits.logits, RESULT.itemsize // 4),
@@ -48,40 +49,24 @@ class DeviceState:
             self.history,  # Each slot's tokens.
             self.page_table,
             self.lengths,  # How many of a slot's tokens have been computed.
-            self.sampling,
+            self.slots,
             self.biases,
             self.row_count,
             self.rows,
-            self.dense_indices,  # Holds the tensors of the step's DenseBatches.
             self.tokens,  # This and the next come from the rows, by begin_step.
             self.logit_tokens,  # For each row of logits, its token's index, or -1.
             self.results,
         ) = (part[: math.prod(shape)].view(shape) for part, shape in zip(self.words.split(sizes), shapes, strict=True))
 
 
-@dataclass(frozen=True, slots=True)
-class DenseBatch:
-    """Prefill rows that one call of dense attention serves. Each row's keys are a slice of the pool or of a copy."""
-
-    tokens: slice
-    query_starts: Tensor  # [rows + 1], within `tokens`.
-    key_starts: Tensor  # [rows + 1]; the last is not used.
-    key_lengths: Tensor  # [rows]
-    longest_query: int
-    longest_key: int
-    gathered_pages: Tensor | None  # The pages to copy, in order; None where every row's pages are consecutive.
-
-
-@dataclass(frozen=True, slots=True)
-class StepShape:
+class StepShape(NamedTuple):
     """All that the host knows of a step when it launches its kernels. Steps of equal shape share a CUDA graph."""
 
     tokens: int  # Padding included.
-    paged_tokens: int  # The first so many use paged attention; the others belong to `dense`.
-    single_tokens: bool = False  # No row has two tokens.
-    gathered_logits: int | None = None  # How many tokens to pick for the head; None sends them all.
-    dense: tuple[DenseBatch, ...] = ()
+    decoding: bool = False  # Every row is one token, sampled by the step before.
+    adapters: bool = False  # Some row has an adapter.
 
     @property
-    def logits(self) -> int:
-        return self.tokens if self.gathered_logits is None else self.gathered_logits
+    def tiled(self) -> bool:
+        """Rows of several tokens use prefill attention, and only the tokens that need logits go to the head."""
+        return not self.decoding and self.tokens > VECTOR_TOKENS

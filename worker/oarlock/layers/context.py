@@ -2,18 +2,19 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from oarlock.comm.collectives import Collectives
+from oarlock.core.plan import StepLimits
+from oarlock.core.settings import Settings
 from oarlock.core.sharding import Shard
-from oarlock.kernels.backend import Activations, Backend, Matrix, Norm, ProductKernel
+from oarlock.kernels.backend import Backend
 from oarlock.kernels.buffers import Buffers, Region
-from oarlock.planner.products import choose_product
 
 
 @dataclass(frozen=True, slots=True)
 class RankContext:
+    settings: Settings
     backend: Backend
     buffers: Buffers
     collectives: Collectives
@@ -22,15 +23,13 @@ class RankContext:
     def shard(self) -> Shard:
         return self.collectives.shard
 
+    @property
+    def limits(self) -> StepLimits:
+        return self.backend.state.limits
+
+    def reserve(self, region: Region, columns: int) -> None:
+        """Room for activations of that width, in the largest step."""
+        self.buffers.reserve(region, self.backend.dtype, self.limits.tokens, columns)
+
     def scratch(self, region: Region, *shape: int) -> Tensor:
         return self.buffers.view(region, self.backend.dtype, *shape)
-
-    def kernel_for(self, matrix: Matrix, tokens: int) -> ProductKernel:
-        return choose_product(matrix, tokens, self.backend.has_matrix_kernel)
-
-    def product(self, x: Activations, matrix: Matrix, out: Tensor) -> None:
-        self.backend.product(x, matrix, self.kernel_for(matrix, len(out)), out)
-
-
-def make_norm(gain: Tensor, eps: float) -> Norm:
-    return Norm(gain.float(), eps, max(float(gain.abs().max()), torch.finfo(torch.float32).eps))

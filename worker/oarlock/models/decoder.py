@@ -1,58 +1,67 @@
-"""The one decoder: embed, then attention and MLP in turn, then the head and the sampler."""
+"""The one decoder: embed, then the blocks in turn, then the head and the sampler."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock.kernels.backend import Activations, KvPages, Matrix, Norm
+from oarlock.core.spec import ModelSpec
 from oarlock.kernels.buffers import Region
+from oarlock.kernels.operands import Activations, Matrix, Norm
 from oarlock.kernels.state import StepShape
-from oarlock.layers.attention import Attention
+from oarlock.layers.block import Block
 from oarlock.layers.context import RankContext
-from oarlock.layers.mlp import Mlp
-from oarlock.layers.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention_norm: Norm
-    attention: Attention
-    mlp_norm: Norm
-    mlp: Mlp
+from oarlock.layers.kv_pool import KvPool
+from oarlock.layers.layer_inputs import LayerInputs
+from oarlock.layers.projection import Projection
+from oarlock.layers.vocabulary import Embedding, Head
 
 
 @dataclass(frozen=True, slots=True)
 class Decoder:
     context: RankContext
-    vocabulary: Vocabulary
-    layers: list[Layer]
+    spec: ModelSpec
+    pool: KvPool
+    embedding: Embedding
+    layer_inputs: LayerInputs | None
+    blocks: list[Block]
     final_norm: Norm
+    head: Head
 
     @property
-    def matrices(self) -> list[Matrix]:
-        """The weights that every step reads in full."""
-        blocks = [block for layer in self.layers for block in (layer.attention.matrices, layer.mlp.matrices)]
-        return [*(matrix for block in blocks for matrix in block), self.vocabulary.head]
+    def projections(self) -> list[Projection]:
+        first = self.layer_inputs.projection.projections if self.layer_inputs else ()
+        return [*first, *(each for block in self.blocks for each in block.projections), self.head.projection]
 
-    def step(self, shape: StepShape, pool: Sequence[KvPages], token_limit: int) -> None:
-        """Computes the rows in the device's state and leaves the results there."""
+    @property
+    def weight_bytes(self) -> int:
+        matrices: set[Matrix | None] = {self.embedding.table, self.layer_inputs and self.layer_inputs.embedding.table}
+        matrices.update(matrix for each in self.projections for matrix in (each.matrix, each.copy))
+        return sum(matrix.nbytes for matrix in matrices if matrix)
+
+    @property
+    def step_bytes(self) -> int:
+        """The weights that a decode step of one stream reads."""
+        return sum(each.product(StepShape(1, decoding=True)).matrix.step_bytes for each in self.projections)
+
+    def step(self, shape: StepShape, token_limit: int) -> None:
+        """Computes the rows in the device's state and leaves the results there. A tiled step still needs `finish`."""
         context, backend = self.context, self.context.backend
-        hidden = len(self.final_norm.gain)
-        residual = context.scratch(Region.RESIDUAL, shape.tokens, hidden)
+        residual, normed = (
+            context.scratch(part, shape.tokens, self.spec.hidden) for part in (Region.RESIDUAL, Region.NORMED)
+        )
         backend.begin_step(shape)
-        self.vocabulary.embed(backend.state.tokens[: shape.tokens, 0], residual)
+        self.embedding(residual)
+        if self.layer_inputs:
+            self.layer_inputs.compute(residual, shape)
+        first_norm, *next_norms = *(block.norm for block in self.blocks), self.final_norm
+        x = backend.add_norm(residual, None, first_norm, normed)
+        for block, next_norm in zip(self.blocks, next_norms, strict=True):
+            x = block(x, residual, next_norm, shape)
+        if not shape.tiled:
+            backend.sample(self.head(x, shape), token_limit, self.spec.logit_softcap)
 
-        # Each block ends with the next one's norm, so that a kernel can do both.
-        norms = [*(layer.attention_norm for layer in self.layers), self.final_norm]
-        x = Activations(context.scratch(Region.NORMED, shape.tokens, hidden))
-        backend.add_norm(residual, None, norms[0], x.values)
-        for layer, pages, next_norm in zip(self.layers, pool, norms[1:], strict=True):
-            x = layer.attention(x, residual, layer.mlp_norm, shape, pages)
-            x = layer.mlp(x, residual, next_norm)
-
-        if shape.logits == 0:
-            return
-        if shape.gathered_logits is not None:
-            picked = context.scratch(Region.DELTA, shape.logits, hidden)
-            backend.gather_rows(x.values, backend.state.logit_tokens[: shape.logits], 0, picked)
-            x = Activations(picked)
-        backend.sample(self.vocabulary.logits(x), token_limit)
+    def finish(self, logits: int, token_limit: int) -> None:
+        """Samples after a tiled step, for up to `logits` of its tokens."""
+        context, backend = self.context, self.context.backend
+        normed = context.scratch(Region.NORMED, context.limits.tokens, self.spec.hidden)
+        picked = context.scratch(Region.DELTA, logits, self.spec.hidden)
+        backend.gather_rows(normed, backend.state.logit_tokens[:logits], picked)
+        backend.sample(self.head(Activations(picked), StepShape(logits)), token_limit, self.spec.logit_softcap)

@@ -1,17 +1,26 @@
-"""Which kernel runs a product. docs/performance.md has the measurements behind the crossovers."""
+"""Which weight and kernel run a product. docs/performance.md has the measurements behind the crossovers."""
 
-from oarlock.kernels.backend import VECTOR_TOKENS, Matrix, ProductKernel
+from collections.abc import Set
 
-# Unpacking costs the same for any number of tokens, so cuBLAS wins only once there are many.
-_MATRIX_KERNEL_TOKENS = 1024
-_VECTOR_PASSES_TOKENS = 3 * VECTOR_TOKENS
+from oarlock.kernels.operands import VECTOR_TOKENS, Matrix, ProductKernel
+from oarlock.kernels.state import StepShape
+
+_COPY_TOKENS = 128  # Beyond this, arithmetic bounds a product, and a smaller weight saves nothing.
+_FP8_TOKENS = 96  # From here, FP8 tensor cores repay the pass that rounds the activations.
+_VECTOR_PASSES_TOKENS = 3 * VECTOR_TOKENS  # Without the matrix kernel: beyond this, unpacking for cuBLAS is cheaper.
 
 
-def choose_product(matrix: Matrix, tokens: int, has_matrix_kernel: bool) -> ProductKernel:
+def choose_matrix(exact: Matrix, copy: Matrix | None, step: StepShape) -> Matrix:
+    return copy if copy and step.decoding and step.tokens <= _COPY_TOKENS else exact
+
+
+def choose_kernel(matrix: Matrix, tokens: int, available: Set[ProductKernel]) -> ProductKernel:
     if tokens <= VECTOR_TOKENS:
         return ProductKernel.VECTOR
-    if matrix.packing is None:
+    if matrix.activations and ProductKernel.FP8 in available and tokens >= _FP8_TOKENS and tokens % 4 == 0:
+        return ProductKernel.FP8
+    if not matrix.packed:
         return ProductKernel.LIBRARY
-    if has_matrix_kernel:
-        return ProductKernel.MATRIX if tokens <= _MATRIX_KERNEL_TOKENS else ProductKernel.LIBRARY
+    if ProductKernel.MATRIX in available:
+        return ProductKernel.MATRIX
     return ProductKernel.VECTOR if tokens <= _VECTOR_PASSES_TOKENS else ProductKernel.LIBRARY

@@ -6,9 +6,8 @@ from functools import partial
 
 import torch
 
-from oarlock.core.arithmetic import ceil_div
-from oarlock.core.plan import PAGE_TOKENS, Admission, PageGrant, Row, StepPlan, StepResult
-from oarlock.core.requests import Sampling
+from oarlock.core.plan import Row, StepPlan, StepResult
+from oarlock.formats.low_rank import Adapter
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, StepShape
 from oarlock.models.decoder import Decoder
@@ -30,46 +29,44 @@ class _Download:
 
 class Runner:
     def __init__(self, decoder: Decoder, pages: int, token_limit: int) -> None:
-        buffers, self._backend = decoder.context.buffers, decoder.context.backend
-        self._state = self._backend.state
-        self._pages = pages
-        self.pool = [layer.attention.allocate_pages(pages) for layer in decoder.layers]
-        self._step = partial(decoder.step, pool=self.pool, token_limit=token_limit)
+        context, buffers = decoder.context, decoder.context.buffers
+        decoder.pool.allocate(pages)
+        self._decoder = decoder
+        self._state = context.backend.state
         self._uploads = Uploads(self._state.words, buffers)
         self._slots = Slots(self._state, self._uploads, token_limit)
-        self._arranger = Arranger(self._state, self._uploads, self._slots)
-        self._graphs: dict[StepShape, Callable[[], None]] = {}
+        self._arranger = Arranger(self._state, self._uploads, context.settings.adapter_slots > 0)
+        # By a step's shape, or by the count of logits that finish a tiled one. `warm_up` turns them into graphs.
+        self._work: dict[StepShape | int, Callable[[], None]] = {
+            **{shape: partial(decoder.step, shape, token_limit) for shape in self._arranger.shapes},
+            **{logits: partial(decoder.finish, logits, token_limit) for logits in self._arranger.logit_sizes},
+        }
         self._downloads = deque(_Download(self._state, buffers) for _ in range(STEPS_IN_FLIGHT))
         self._in_flight: deque[tuple[Layout, dict[int, int], _Download]] = deque()
         self._rows: list[Row] = []
-        self._layout = Layout(StepShape(0, 0), [], [])
+        self._layout = Layout(StepShape(0), 0, [], [])
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
 
     def warm_up(self, on_progress: Callable[[int, int], None]) -> None:
-        """Compiles, runs the largest step so that any shortage of memory shows now, and captures the graphs."""
-        shapes = self._arranger.graph_shapes
-        largest = self._largest_plan()
+        """Compiles the kernels and captures every graph, after which a step allocates nothing."""
+        context = self._decoder.context
 
-        def every_launch() -> None:
-            for shape in shapes:
-                self._step(shape)
-            self.launch(largest)
-            self.collect()
+        def rehearse() -> None:
+            with context.collectives.muted():
+                for work in self._work.values():
+                    work()
 
-        self._backend.compile_for(every_launch)
-        for done, shape in enumerate(shapes, start=1):
-            self._graphs[shape] = self._backend.capture(partial(self._step, shape))
-            on_progress(done, len(shapes))
+        context.backend.compile_for(rehearse)
+        for done, (key, work) in enumerate(self._work.items(), start=1):
+            self._work[key] = context.backend.capture(work)
+            on_progress(done, len(self._work))
 
-    def _largest_plan(self) -> StepPlan:
-        limits = self._state.limits
-        tokens = min(limits.tokens, limits.max_context, self._pages * PAGE_TOKENS)
-        pages = list(reversed(range(ceil_div(tokens, PAGE_TOKENS))))
-        admission = Admission(0, [0] * tokens, tokens, Sampling())
-        return StepPlan([admission], [PageGrant(0, 0, pages)], [Row(0, 0, tokens, 1)])
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        for projection in self._decoder.projections:
+            projection.load_adapter(slot, adapter)
 
     def launch(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
@@ -77,17 +74,20 @@ class Runner:
         if plan.grants:
             self._slots.grant(plan.grants)
         # In steady decoding the rows repeat, and the device already has them.
-        if plan.rows != self._rows or self._layout.shape.dense:
-            self._rows, self._layout = plan.rows, self._arranger.arrange(plan.rows)
+        if plan.rows != self._rows or plan.admissions:
+            adapted = self._slots.adapted
+            adapters = bool(adapted) and any(row.slot in adapted for row in plan.rows)
+            self._rows, self._layout = plan.rows, self._arranger.arrange(plan.rows, adapters)
         self._uploads.flush()
 
-        shape = self._layout.shape
-        graph = None if shape.dense else self._graphs.get(shape)
-        graph() if graph else self._step(shape)
+        shape, logits = self._layout.shape, self._layout.logits
+        self._work[shape]()
+        if shape.tiled and logits:
+            self._work[logits]()
 
         download = self._downloads[0]
         self._downloads.rotate()
-        download.words[: shape.logits].copy_(self._state.results[: shape.logits], non_blocking=True)
+        download.words[:logits].copy_(self._state.results[:logits], non_blocking=True)
         download.done.record()
         self._in_flight.append((self._layout, dict(self._slots.top_logprobs), download))
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oarlock.core.plan import Admission, PageGrant
+from oarlock.core.plan import NO_ADAPTER, Admission, PageGrant
 from oarlock.core.requests import GREEDY_BELOW
-from oarlock.kernels.state import BIAS, SAMPLING, DeviceState
+from oarlock.kernels.state import BIAS, SLOT, DeviceState
 from oarlock.runner.uploads import Uploads
 
 
@@ -15,7 +15,7 @@ class Slots:
         self._state = state
         self._uploads = uploads
         self._token_limit = token_limit
-        self.pages: list[list[int]] = [[] for _ in range(state.limits.slots)]
+        self.adapted: set[int] = set()  # The slots that have an adapter.
         self.top_logprobs: dict[int, int] = {}  # Of the slots that list any.
 
     def admit(self, admission: Admission) -> None:
@@ -28,17 +28,20 @@ class Slots:
             "score": admission.score,
             "prompt_tokens": admission.prompt_tokens,
             "bias_count": len(sampling.logit_bias),
+            "angle_offset": state.limits.max_context if admission.long_rope else 0,
+            "adapter": admission.adapter,
             "unused": 0,
         }
-        record = tuple(derived[name] if name in derived else getattr(sampling, name) for name in SAMPLING.names or ())
+        record = tuple(derived[name] if name in derived else getattr(sampling, name) for name in SLOT.names or ())
         for part, values in (
             (state.history, np.array(admission.token_ids, dtype=np.int32)),
-            (state.sampling, np.array([record], dtype=SAMPLING)),
+            (state.slots, np.array([record], dtype=SLOT)),
             (state.biases, np.array(list(sampling.logit_bias.items()), dtype=BIAS)),
         ):
             if values.nbytes > part[0].nbytes:
                 raise ValueError(f"{len(values)} entries of {values.dtype} do not fit in a slot")
             self._uploads.put(part, slot * part.stride(0), values.view(np.int32))
+        (self.adapted.discard if admission.adapter == NO_ADAPTER else self.adapted.add)(slot)
         self.top_logprobs.pop(slot, None)
         if listed:
             self.top_logprobs[slot] = listed
@@ -48,7 +51,6 @@ class Slots:
         offsets: list[int] = []
         pages: list[int] = []
         for grant in grants:
-            self.pages[grant.slot][grant.index :] = grant.pages
             first = grant.slot * stride + grant.index
             offsets += range(first, first + len(grant.pages))
             pages += grant.pages

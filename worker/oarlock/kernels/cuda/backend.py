@@ -1,192 +1,207 @@
-"""The back end's operations, as launches of our kernels, cuBLAS and FlashAttention."""
+"""The back end's operations, as launches of our kernels and of cuBLAS."""
 
 from collections.abc import Callable
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import CheckpointError
-from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
 from oarlock.core.spec import Activation, ModelSpec
+from oarlock.formats.corrected import CorrectedWeight
 from oarlock.formats.weight import Weight
-from oarlock.kernels.backend import PIECE, Activations, Heads, KvPages, Matrix, Norm, ProductKernel, Qkv
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda import packing
+from oarlock.kernels.cuda.adapters import Adapters
 from oarlock.kernels.cuda.attention import PagedAttention
 from oarlock.kernels.cuda.launcher import Launcher
-from oarlock.kernels.cuda.products import Products
-from oarlock.kernels.state import DenseBatch, DeviceState, StepShape
+from oarlock.kernels.cuda.library import LibraryProducts
+from oarlock.kernels.cuda.products import SPLIT_BYTES, Products, decoder_defines, weights_argument
+from oarlock.kernels.cuda.sampler import MAX_VOCAB_SIZE, Sampler
+from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Change, Matrix, Norm, Product, ProductKernel
+from oarlock.kernels.state import DeviceState, StepShape
 
-BAND = 512  # Logits that the sampler sums up together, in BAND_WORDS.
-BAND_WORDS = 8
-_MAX_BANDS = 1024
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM = 512
 
 
-def check_supported(spec: ModelSpec) -> None:
-    if spec.hidden % PIECE:
-        raise CheckpointError(f"hidden_size {spec.hidden} must be a multiple of {PIECE} on a GPU")
-    if spec.vocab_size > BAND * _MAX_BANDS:
-        raise CheckpointError(f"vocab_size {spec.vocab_size} must be at most {BAND * _MAX_BANDS} on a GPU")
-    for layer in spec.layers:
-        if (dim := layer.attention.key_dim) % PIECE or dim > _MAX_HEAD_DIM:
-            raise CheckpointError(f"head_dim {dim} must be a multiple of {PIECE}, at most {_MAX_HEAD_DIM}, on a GPU")
+def check_supported(spec: ModelSpec, fp8_kv: bool) -> None:
+    def require(name: str, value: int, unit: int = 1, most: int | None = None) -> None:
+        if value % unit:
+            raise CheckpointError(f"{name} is {value}; on a GPU it must be a multiple of {unit}")
+        if most is not None and value > most:
+            raise CheckpointError(f"{name} is {value}; on a GPU it must be at most {most}")
+
+    require("hidden_size", spec.hidden, PIECE)
+    require("vocab_size", spec.vocab_size, most=MAX_VOCAB_SIZE)
+    if spec.layer_inputs:
+        require("hidden_size_per_layer_input", spec.layer_inputs.width, PIECE)
+    for attention in (layer.attention for layer in spec.layers):
+        for dim in (attention.key_dim, attention.value_dim):
+            require("head_dim, with --fp8-kv," if fp8_kv else "head_dim", dim, PIECE * (1 + fp8_kv), _MAX_HEAD_DIM)
+        require("the rotated part of a head", attention.rope.pairing_dim, PIECE)
 
 
 class CudaBackend:
-    def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState, kv_heads: int) -> None:
+    def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
         self.dtype = launcher.dtype
-        self.has_matrix_kernel = launcher.gpu.has_warpgroup_products
         self.state = state
+        usable = {ProductKernel.MATRIX: launcher.gpu.has_warpgroup_products, ProductKernel.FP8: launcher.gpu.has_fp8}
+        self.kernels = frozenset(kernel for kernel in ProductKernel if usable.get(kernel, True))
         self._launcher = launcher
-        self._launch = launcher.launch
         self._buffers = buffers
         self._products = Products(launcher, buffers)
-        self._attention = PagedAttention(launcher, buffers, state, kv_heads)
+        self._library = LibraryProducts(launcher, buffers)
+        self._adapters = Adapters(launcher, buffers, state)
+        self._attention = PagedAttention(launcher, buffers, state)
+        sampler = Sampler(launcher, buffers, state)
+        self.compile_for = launcher.compile_for
+        self.expect_adapters = self._adapters.expect
+        self.expect_attention, self.attend = self._attention.expect, self._attention.attend
+        self.expect_sampling, self.sample = sampler.expect, sampler.sample
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
-        return packing.pack(weight, bias, self.dtype)
-
-    def compile_for(self, work: Callable[[], None]) -> None:
-        self._launcher.compile_for(work)
+    def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
+        matrix, reserve = packing.pack(weight, bias, self.dtype), self._buffers.reserve
+        reserve(Region.SQUARES, torch.float32, VECTOR_TOKENS, ceil_div(matrix.columns, packing.TILE_ROWS))
+        if matrix.order is not None:
+            reserve(Region.INPUT, self.dtype, tokens, matrix.columns)
+        if matrix.activations:
+            self._library.expect_fp8(matrix, tokens)
+        if matrix.packed and ProductKernel.MATRIX in self.kernels:
+            reserve(Region.WORKSPACE, torch.uint8, SPLIT_BYTES)
+        elif matrix.packed:
+            self._library.expect_unpacking(matrix)
+        return matrix
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog thread makes CUDA calls meanwhile.
+        # NCCL's watchdog thread makes CUDA calls meanwhile.
+        graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
         work()
         graph.capture_end()
         return graph.replay
 
+    @cached_property
+    def _graph_pool(self) -> Any:
+        """For the libraries' scratch. Graphs run one at a time, so they can share it."""
+        return torch.cuda.graph_pool_handle()
+
     def begin_step(self, shape: StepShape) -> None:
         self._attention.begin_step(shape)
+        if shape.adapters:
+            self._adapters.begin_step(shape.tokens)
 
-    def gather_rows(self, table: Tensor, indices: Tensor, first_row: int, out: Tensor) -> None:
-        self._launch(
-            "gather_rows",
-            {},
+    def embed(self, table: Matrix, first_row: int, scale: float, out: Tensor) -> None:
+        self._launcher.launch(
+            "embed",
+            decoder_defines(table),
             (len(out), 1),
             512,
             overlap=False,
-            indices=indices,
-            table=table,
+            weights=weights_argument(table),
+            tokens=self.state.tokens,
             out=out,
-            index_stride=indices.stride(0),
             first_row=first_row,
-            rows=len(table),
-            table_stride=table.stride(0),
             width=out.shape[1],
+            scale=scale,
         )
 
-    def add_norm(self, residual: Tensor, delta: Tensor | None, norm: Norm, out: Tensor) -> None:
+    def gather_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
+        grid = (len(out), 1)
+        self._launcher.launch("gather_rows", {}, grid, 512, indices=indices, table=table, out=out, width=out.shape[1])
+
+    def add_norm(self, residual: Tensor, change: Change | None, norm: Norm | None, out: Tensor) -> Activations:
         tokens, hidden = residual.shape
-        self._launch(
+        delta, delta_norm, scale = change or (None, None, 1.0)
+        self._launcher.launch_small(
             "add_norm",
-            {},
-            (tokens, 1),
+            tokens,
             512,
+            tokens,
             residual=residual,
             delta=delta,
-            gain=norm.gain,
+            delta_gain=delta_norm and delta_norm.gain,
+            gain=norm and norm.gain,
+            places=norm and norm.places,
             out=out,
+            tokens=tokens,
             hidden=hidden,
-            eps=norm.eps,
+            delta_eps=delta_norm and delta_norm.eps,
+            eps=norm and norm.eps,
+            residual_scale=scale,
         )
+        return Activations(residual) if norm is None else Activations(out, norm.places is not None)
 
-    def product(self, x: Activations, matrix: Matrix, kernel: ProductKernel, out: Tensor) -> None:
-        self._multiply(x, matrix, kernel, "STORE" if out.dtype == self.dtype else "STORE_FLOAT", out)
+    def product(self, x: Activations, product: Product, out: Tensor) -> None:
+        self._multiply(x, product, "STORE" if out.dtype == self.dtype else "STORE_FLOAT", out)
 
-    def gated_product(
-        self, x: Activations, matrix: Matrix, kernel: ProductKernel, activation: Activation, out: Tensor
-    ) -> None:
-        if kernel is ProductKernel.LIBRARY:
-            both = self._buffers.view(Region.PROJECTED, self.dtype, len(out), matrix.rows)
-            self.product(x, matrix, kernel, both)
-            gate, up = both.unflatten(1, (-1, 2, PIECE)).unbind(2)
-            self.activate(gate, up, activation, out)
-        else:
-            self._multiply(x, matrix, kernel, "SILU" if activation == "silu" else "GELU", out)
+    def gated_product(self, x: Activations, product: Product, activation: Activation, out: Tensor) -> None:
+        ours = product.kernel in (ProductKernel.VECTOR, ProductKernel.MATRIX)
+        if ours and (product.low_rank is None or len(out) <= VECTOR_TOKENS):
+            self._multiply(x, product, "SILU" if activation == "silu" else "GELU", out)
+            return
+        both = self._buffers.view(Region.PROJECTED, self.dtype, len(out), product.matrix.rows)
+        self.product(x, product, both)
+        gate, up = both.unflatten(1, (-1, 2, PIECE)).unbind(2)
+        self.activate(gate, up, activation, out)
 
-    def _multiply(self, x: Activations, matrix: Matrix, kernel: ProductKernel, epilogue: str, out: Tensor) -> None:
+    def product_add_norm(
+        self, x: Activations, product: Product, residual: Tensor, norm: Norm, out: Tensor
+    ) -> Activations:
+        tiles = ceil_div(product.matrix.rows, packing.TILE_ROWS)
+        squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), tiles)
+        gains = {"gain": norm.gain, "gain_peak": norm.peak, "places": norm.places}
+        self._multiply(x, product, "ADD_NORM", out, residual=residual, next_squares=squares, **gains)
+        return Activations(out, norm.places is not None, squares, norm)
+
+    def _multiply(self, x: Activations, product: Product, epilogue: str, out: Tensor, **add_norm: Any) -> None:
+        matrix, kernel, low_rank = product
+        if matrix.order is not None and not x.ordered:
+            x = x._replace(values=self._reordered(x.values, matrix.order))
+        fused = self._adapters.shrink(x.values, low_rank) if low_rank and len(out) <= VECTOR_TOKENS else None
         if kernel is ProductKernel.VECTOR:
-            self._products.vector(x, matrix, epilogue, out)
+            self._products.vector(x, matrix, epilogue, out, fused, **add_norm)
         elif kernel is ProductKernel.MATRIX:
             self._products.matrix(x.values, matrix, epilogue, out)
+        elif kernel is ProductKernel.FP8:
+            self._library.fp8(x.values, matrix, out)
         else:
-            self._products.library(x.values, matrix, out)
+            self._library.elements(x.values, matrix, out)
+        if low_rank and not fused:
+            self._adapters.add(x.values, low_rank, out)
 
-    def product_add_norm(self, x: Tensor, matrix: Matrix, residual: Tensor, norm: Norm, out: Tensor) -> Activations:
-        squares = self._buffers.view(Region.SQUARES, torch.float32, len(x), ceil_div(matrix.rows, packing.TILE_ROWS))
-        self._products.vector(
-            Activations(x),
-            matrix,
-            "ADD_NORM",
-            out,
-            residual=residual,
-            gain=norm.gain,
-            gain_peak=norm.peak,
-            next_squares=squares,
+    def _reordered(self, x: Tensor, order: Tensor) -> Tensor:
+        tokens, pieces = len(x), len(order) // PIECE
+        out = self._buffers.view(Region.INPUT, self.dtype, tokens, len(order))
+        self._launcher.launch_small(
+            "reorder_columns",
+            ceil_div(tokens * pieces, 256),
+            256,
+            tokens,
+            x=x,
+            order=order,
+            out=out,
+            tokens=tokens,
+            pieces=pieces,
+            x_stride=x.stride(0),
         )
-        return Activations(out, squares, norm)
+        return out
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
         tokens, pieces, _ = gate.shape
-        self._launch(
+        self._launcher.launch_small(
             "activate",
-            {},
-            (ceil_div(pieces, 256), tokens),
+            ceil_div(tokens * pieces, 256),
             256,
+            tokens,
             gate=gate,
             up=up,
             out=out,
+            tokens=tokens,
             pieces=pieces,
             piece_stride=gate.stride(1),
-            token_stride=gate.stride(0),
+            gate_stride=gate.stride(0),
+            up_stride=up.stride(0),
             gelu=activation != "silu",
         )
-
-    def prepare_qkv(self, qkv: Qkv, heads: Heads, pages: KvPages) -> None:
-        self._attention.prepare(qkv, heads, pages)
-
-    def paged_attention(self, qkv: Qkv, heads: Heads, pages: KvPages, prepare: bool, out: Tensor) -> None:
-        self._attention.attend(qkv, heads, pages, prepare, out)
-
-    def dense_attention(self, queries: Tensor, kv: KvPages, batch: DenseBatch, scale: float, out: Tensor) -> None:
-        # torch's public wrapper takes no key lengths, which are what lets rows lie anywhere in the pool.
-        attended, *_ = torch.ops.aten._flash_attention_forward(
-            queries,
-            kv.keys.transpose(0, 1),
-            kv.values.transpose(0, 1),
-            batch.query_starts,
-            batch.key_starts,
-            batch.longest_query,
-            batch.longest_key,
-            dropout_p=0.0,
-            is_causal=True,
-            return_debug_mask=False,
-            scale=scale,
-            seqused_k=batch.key_lengths,
-        )
-        out.copy_(attended)
-
-    def sample(self, logits: Tensor, token_limit: int) -> None:
-        state, (rows, vocab_size) = self.state, logits.shape
-        bands = self._buffers.view(Region.MIXED, torch.float32, rows, ceil_div(vocab_size, BAND), BAND_WORDS)
-        shared = {
-            "raw": logits,
-            "adjusted": self._buffers.view(Region.WORKSPACE, torch.float32, rows, logits.stride(0)),
-            "logit_tokens": state.logit_tokens,
-            "tokens": state.tokens,
-            "sampling": state.sampling,
-            "history": state.history,
-            "history_stride": state.history.stride(0),
-            "stride": logits.stride(0),
-            "vocab_size": vocab_size,
-            "token_limit": token_limit,
-        }
-        grid = (ceil_div(vocab_size, 8 * BAND), rows)
-        self._launch(
-            "scan_logits", {}, grid, 256, logits=shared, bands=bands, biases=state.biases, bias_stride=MAX_LOGIT_BIAS
-        )
-        defines = {"MAX_TOP_LOGPROBS": MAX_TOP_LOGPROBS}
-        self._launch("pick_token", defines, (rows, 1), 1024, logits=shared, bands=bands, results=state.results)

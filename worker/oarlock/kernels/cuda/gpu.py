@@ -31,6 +31,10 @@ class Gpu:
         return self.hopper and self.capability == (9, 0)
 
     @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
     def architecture(self) -> str:
         return "sm_{}{}{}".format(*self.capability, "a" if self.has_warpgroup_products else "")
 
@@ -38,3 +42,6 @@ class Gpu:
     def chained_shared_bytes(self) -> int:
         """For each kernel of a decode step. Exactly half an SM puts one block of two neighbours on every SM."""
         return (self.shared_bytes - _RESERVED_SHARED_BYTES) // 2 if self.hopper else self.shared_bytes
+
+
+H100 = Gpu((9, 0), 132, 232_448, hopper=True)

@@ -15,8 +15,10 @@ from oarlock.kernels.cuda.arguments import layout_of
 from oarlock.kernels.cuda.compiler import Compiler, Variant
 from oarlock.kernels.cuda.driver import call
 from oarlock.kernels.cuda.gpu import Gpu
+from oarlock.kernels.operands import VECTOR_TOKENS
 
 BOX_COLUMNS = 64
+_STATIC_SHARED_BYTES = 1024  # More than any small kernel declares.
 
 
 class Launcher:
@@ -26,6 +28,7 @@ class Launcher:
         self._compiler = Compiler(gpu.architecture, cache)
         self._common_defines = (("HALF", int(dtype == torch.float16)), ("HOPPER", int(gpu.hopper)))
         self._functions: dict[Variant, Any] = {}
+        self._tensor_maps: dict[tuple[int, ...], bytes] = {}
         self._wanted: set[Variant] | None = None
 
     def launch(
@@ -49,6 +52,24 @@ class Launcher:
         else:
             self._wanted.add(variant)
 
+    def launch_small(
+        self,
+        kernel: str,
+        blocks: int,
+        threads: int,
+        step_tokens: int,
+        defines: Mapping[str, int] = {},
+        **arguments: Any,
+    ) -> None:
+        """For a kernel whose blocks take their work in turn, of which `blocks` would have one share each."""
+        gpu = self.gpu
+        if gpu.hopper and step_tokens <= VECTOR_TOKENS:
+            # It takes half of every SM like its neighbours, or two blocks of the next kernel could land on one.
+            shared_bytes = gpu.chained_shared_bytes - _STATIC_SHARED_BYTES
+            self.launch(kernel, defines, (gpu.sms, 1), threads, shared_bytes=shared_bytes, **arguments)
+        else:
+            self.launch(kernel, defines, (blocks, 1), threads, **arguments)
+
     def compile_for(self, work: Callable[[], None]) -> None:
         """Calls `work` with launches turned off, then compiles side by side all that it asked for."""
         wanted = self._wanted = set()
@@ -60,11 +81,13 @@ class Launcher:
             list(pool.map(self._compiler.cubin, wanted))
 
     def boxed(self, matrix: Tensor, box_rows: int) -> dict[str, Any]:
-        """A `Boxed` argument, for a contiguous tensor whose last dimension is the columns."""
-        columns = matrix.shape[-1]
-        rows = matrix.numel() // columns
-        tensor_map = self._tensor_map(matrix.data_ptr(), rows, columns, box_rows) if self.gpu.hopper else None
-        return {"map": tensor_map, "values": matrix, "rows": rows, "columns": columns}
+        """A `Boxed` argument, for a contiguous tensor whose last dimension is the columns. Two bytes make one."""
+        columns = matrix.shape[-1] * matrix.itemsize // 2
+        rows = matrix.numel() // matrix.shape[-1]
+        key = (matrix.data_ptr(), rows, columns, box_rows)
+        if self.gpu.hopper and key not in self._tensor_maps:
+            self._tensor_maps[key] = self._tensor_map(*key)
+        return {"map": self._tensor_maps.get(key), "values": matrix, "rows": rows, "columns": columns}
 
     def _tensor_map(self, address: int, rows: int, columns: int, box_rows: int) -> bytes:
         wide, narrow = driver.cuuint64_t, driver.cuuint32_t

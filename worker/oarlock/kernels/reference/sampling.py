@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from oarlock.kernels.state import BIAS, RESULT, SAMPLING, DeviceState
+from oarlock.kernels.state import BIAS, RESULT, SLOT, DeviceState
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -52,7 +52,7 @@ def _draw(logits: NDArray[np.float32], sampling: np.void, position: int) -> int:
 
 
 def sample_row(state: DeviceState, row: int, slot: int, position: int, logits: Tensor, token_limit: int) -> None:
-    sampling = state.sampling[slot].numpy().view(SAMPLING)[0]
+    sampling = state.slots[slot].numpy().view(SLOT)[0]
     result = state.results[row].numpy().view(RESULT)[0]
     history = state.history[slot].numpy()
     logprobs = logits.log_softmax(0).numpy()

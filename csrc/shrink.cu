@@ -1,0 +1,55 @@
+// shrink: the first half of LoRA for up to 32 tokens, each with its own adapter. vector_product does the second.
+//
+// Shapes:  x [tokens, columns], columns % 8 == 0.
+// Launch:  blocks take items in turn: one row of `down` for one token.
+// Order:   thread i sums pieces i, i + 512, ... of 8 columns, then block_sum. It depends on the columns alone.
+#include "low_rank.cuh"
+
+struct Args {
+  LowRank low_rank;
+  const Element* x;
+  int tokens;
+  int columns;
+  int rows;
+};
+
+constexpr int THREADS = 512, IN_FLIGHT = 4;
+
+KERNEL(shrink, THREADS, 2) {
+  const LowRank& low_rank = args.low_rank;
+  release_next_kernel();
+  // A lane keeps one token's adapter. Its weights are fetched into L2 while the previous kernel still runs.
+  const int own_adapter = lane_id() < args.tokens ? low_rank.tokens[lane_id()].adapter : -1;
+  const int own_rank = rank_of(low_rank, own_adapter);
+  int largest_rank = 0;
+  for (int token = 0, previous = -1; token < args.tokens; token++) {
+    const int64_t adapter = __shfl_sync(ALL_LANES, own_adapter, token);
+    const int rank = __shfl_sync(ALL_LANES, own_rank, token), sectors = ceil_div(rank, 16);
+    if (adapter == previous || rank == 0) continue;
+    previous = adapter, largest_rank = max(largest_rank, rank);
+    for (int at = 16 * thread_in_grid(); at < rank * args.columns; at += 16 * threads_in_grid())
+      prefetch(low_rank.down + adapter * low_rank.width * args.columns + at);
+    for (int i = thread_in_grid(); i < args.rows * sectors; i += threads_in_grid())
+      prefetch(low_rank.up + int64_t(i / sectors) * low_rank.up_stride + adapter * low_rank.width + i % sectors * 16);
+  }
+  await_previous_kernel();
+
+  for (int item = blockIdx.x; item < largest_rank * args.tokens; item += gridDim.x) {
+    const int row = item / args.tokens, token = item % args.tokens;
+    const int64_t adapter = __shfl_sync(ALL_LANES, own_adapter, token);
+    if (row >= __shfl_sync(ALL_LANES, own_rank, token)) continue;
+    const Element* down = low_rank.down + (adapter * low_rank.width + row) * args.columns;
+    float sum = 0;
+    for (int base = 8 * threadIdx.x; base < args.columns; base += IN_FLIGHT * 8 * THREADS) {
+      Elements<8> weights[IN_FLIGHT] = {}, x[IN_FLIGHT] = {};
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++)
+        if (const int at = base + i * 8 * THREADS; at < args.columns)
+          weights[i] = Elements<8>::load(down + at), x[i] = Elements<8>::load(args.x + token * args.columns + at);
+#pragma unroll
+      for (int i = 0; i < 8 * IN_FLIGHT; i++) sum = fmaf(weights[i / 8][i % 8], x[i / 8][i % 8], sum);
+    }
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) low_rank.shrunk[token * low_rank.width + row] = sum;
+  }
+}

@@ -1,0 +1,96 @@
+"""Products that cuBLAS and cuBLASLt run, through torch."""
+
+import torch
+from torch import Tensor
+
+from oarlock.core.arithmetic import ceil_div
+from oarlock.kernels.buffers import Buffers, Region
+from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.packing import PACKED_SPAN, TILE_ROWS, span_count
+from oarlock.kernels.cuda.products import decoder_defines, weights_argument
+from oarlock.kernels.operands import Matrix
+
+_UNPACKING_BYTES = 128 << 20  # Enough rows at a time to keep cuBLAS efficient.
+
+
+class LibraryProducts:
+    def __init__(self, launcher: Launcher, buffers: Buffers) -> None:
+        self._launcher = launcher
+        self._buffers = buffers
+
+    def expect_unpacking(self, matrix: Matrix) -> None:
+        self._buffers.reserve(Region.WORKSPACE, self._launcher.dtype, *_unpacked_shape(matrix))
+
+    def expect_fp8(self, matrix: Matrix, tokens: int) -> None:
+        self._buffers.reserve(Region.INPUT, torch.uint8, tokens, matrix.columns + matrix.columns // 32)
+        self._buffers.reserve(Region.WORKSPACE, self._launcher.dtype, tokens, matrix.rows)
+
+    def elements(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """Packed weights are unpacked into the workspace, as many rows at a time as fit."""
+        if not matrix.packed:
+            _multiply(x, matrix.data[: matrix.rows], out)
+        else:
+            at_once, width = _unpacked_shape(matrix)
+            for first in range(0, matrix.rows, at_once):
+                rows = min(at_once, matrix.rows - first)
+                tiles = ceil_div(rows, TILE_ROWS)
+                values = self._buffers.view(Region.WORKSPACE, x.dtype, tiles * TILE_ROWS, width)
+                self._launcher.launch(
+                    "unpack_weights",
+                    decoder_defines(matrix),
+                    (ceil_div(tiles * span_count(matrix), 8), 1),
+                    256,
+                    weights=weights_argument(matrix),
+                    out=values,
+                    first_tile=first // TILE_ROWS,
+                    tiles=tiles,
+                )
+                _multiply(x, values[:rows, matrix.lead :], out[:, first : first + rows])
+        if matrix.bias is not None:
+            out += matrix.bias
+
+    def fp8(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        assert matrix.activations is not None and matrix.fp8_scales is not None
+        (tokens, columns), groups, scaling = x.shape, len(matrix.fp8_scales), matrix.activations.scaling
+        space = self._buffers.view(Region.INPUT, torch.uint8, tokens * (columns + 4 * groups))
+        codes = space[: tokens * columns].view(torch.float8_e4m3fn).view(tokens, columns)
+        scales = space[tokens * columns :].view(torch.float32)
+        self._launcher.launch(
+            "quantize_rows",
+            {"BY_GROUP": int(scaling == "group")},
+            (tokens, 1),
+            512,
+            x=x,
+            codes=codes,
+            scales=scales,
+            columns=columns,
+            fixed_scale=matrix.activations.scale if scaling == "static" else 0,
+        )
+        direct = out.is_contiguous() and out.dtype == x.dtype
+        result = out if direct else self._buffers.view(Region.WORKSPACE, x.dtype, *out.shape)
+        torch._scaled_mm(
+            codes,
+            matrix.data.view(torch.float8_e4m3fn).T,
+            scales.view(groups, tokens).T if groups > 1 else scales.view(tokens, 1),
+            matrix.fp8_scales,
+            out_dtype=x.dtype,
+            out=result,
+        )
+        if not direct:
+            out.copy_(result)
+        if matrix.bias is not None:
+            out += matrix.bias
+
+
+def _unpacked_shape(matrix: Matrix) -> tuple[int, int]:
+    tiles, width = ceil_div(matrix.rows, TILE_ROWS), span_count(matrix) * PACKED_SPAN
+    passes = ceil_div(2 * tiles * TILE_ROWS * width, _UNPACKING_BYTES)
+    return ceil_div(tiles, passes) * TILE_ROWS, width
+
+
+def _multiply(x: Tensor, weight: Tensor, out: Tensor) -> None:
+    transposed = weight[:, : x.shape[1]].T
+    if out.dtype == x.dtype:
+        torch.mm(x, transposed, out=out)
+    else:
+        torch.mm(x, transposed, out_dtype=out.dtype, out=out)

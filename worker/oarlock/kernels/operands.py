@@ -1,0 +1,128 @@
+"""What a back end's operations work on."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from torch import Tensor
+
+from oarlock.core.sharding import HeadShard
+from oarlock.core.spec import AttentionSpec
+from oarlock.formats.quantized import Fp8Activations
+
+PIECE = 8  # Elements that a thread moves at once. Activations are padded to a multiple of it.
+VECTOR_TOKENS = 32  # The most that the vector product takes at once, and so how far batch invariance reaches.
+
+
+class ProductKernel(Enum):
+    VECTOR = "vector"  # Streams the weights past a few tokens.
+    MATRIX = "matrix"  # Decodes packed weights in registers for Hopper's tensor cores.
+    LIBRARY = "cuBLAS"  # After unpacking, if need be.
+    FP8 = "cuBLASLt FP8"  # Rounds the activations too.
+
+
+class Decoding(NamedTuple):
+    """Picks a decoder in csrc/decoders.cuh."""
+
+    code: str = "DENSE"
+    group: int = 64
+    scales: str = "NO_SCALES"
+    origin: str = "CENTERED"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Matrix:
+    """A weight in a back end's own layout. In a *gated* one, 8 gate rows alternate with their 8 up rows."""
+
+    data: Tensor
+    rows: int
+    columns: int  # Of its input, padded to whole pieces; in stored order for an act-order weight.
+    bias: Tensor | None = None  # float32
+    decoding: Decoding = Decoding()  # noqa: RUF009
+    side: Tensor | None = None
+    table: Tensor | None = None
+    row_scales: Tensor | None = None
+    lead: int = 0
+    order: Tensor | None = None  # The input column that each stored one takes, or -1.
+    places: Tensor | None = None  # The inverse, where there is no -1: a kernel can then write the input in order.
+    activations: Fp8Activations | None = None  # Set where FP8 tensor cores can take this weight,
+    fp8_scales: Tensor | None = None  # with these: float32 [1 or groups, rows].
+
+    @property
+    def packed(self) -> bool:
+        return self.decoding.code != "DENSE"
+
+    @property
+    def step_bytes(self) -> int:
+        """What a vector product reads."""
+        return sum(tensor.nbytes for tensor in (self.data, self.side, self.row_scales) if tensor is not None)
+
+    @property
+    def nbytes(self) -> int:
+        return self.step_bytes + (0 if self.fp8_scales is None else self.fp8_scales.nbytes)
+
+
+class LowRank(NamedTuple):
+    """The adapters of one product. Each slot of the pool has an equal share of the middle dimension."""
+
+    down: Tensor  # [slots, width, the matrix's columns]
+    up: Tensor  # [the matrix's rows, slots, width]
+    ranks: Tensor  # int32 [slots]: how much of the width is in use, in whole pieces. The rest is zero.
+
+
+class Product(NamedTuple):
+    matrix: Matrix
+    kernel: ProductKernel
+    low_rank: LowRank | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    gain: Tensor  # float32
+    eps: float
+    peak: float  # The largest magnitude in `gain`.
+    places: Tensor | None = None  # Those of the one matrix that reads the result.
+
+
+class Change(NamedTuple):
+    """residual = (residual + RMSNorm(delta)) * scale, where the norm is optional."""
+
+    delta: Tensor
+    norm: Norm | None = None
+    scale: float = 1.0
+
+
+class Activations(NamedTuple):
+    """A product's input. With `squares`, the division of `norm` is still to do, and only a vector product can."""
+
+    values: Tensor
+    ordered: bool = False  # The columns are already at the matrix's places.
+    squares: Tensor | None = None
+    norm: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """One layer's attention on one rank."""
+
+    spec: AttentionSpec
+    shard: HeadShard
+    angles: Tensor  # float32 [angle rows, pairing_dim / 2, (cosine, sine)]
+    eps: float = 0.0
+    query_gain: Tensor | None = None  # float32 weights of an RMSNorm over each head.
+    key_gain: Tensor | None = None
+
+
+class Qkv(NamedTuple):
+    """Each is [tokens, heads * dim] with any row stride: slices of one packed tensor, or three of their own."""
+
+    queries: Tensor
+    keys: Tensor | None = None  # None in a layer that reads an earlier layer's pages.
+    values: Tensor | None = None
+
+
+class KvPages(NamedTuple):
+    """Each is [kv_heads, pool tokens, dim], so that a run of consecutive pages is a slice."""
+
+    keys: Tensor
+    values: Tensor

@@ -1,0 +1,76 @@
+"""Attention over pages, one row at a time."""
+
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oarlock.core.plan import PAGE_TOKENS
+from oarlock.kernels.operands import Heads, KvPages, Qkv
+from oarlock.kernels.state import ANGLE_ROW, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
+
+_QUERIES_AT_ONCE = 256  # Bounds the memory that scores take.
+
+
+def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], gain, eps)
+
+
+def to_e4m3(x: Tensor) -> Tensor:
+    largest = torch.finfo(torch.float8_e4m3fn).max
+    return x.clamp(-largest, largest).to(torch.float8_e4m3fn)
+
+
+def pool_indices(state: DeviceState, slot: int, positions: Tensor) -> Tensor:
+    return state.page_table[slot, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+
+
+def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tensor) -> None:
+    spec, tokens = heads.spec, state.tokens[: len(out)]
+    tokens = tokens[tokens[:, SLOT_INDEX] >= 0]  # Padding comes last.
+    real, angles = len(tokens), heads.angles[tokens[:, ANGLE_ROW]]
+    queries = _norm_and_rotate(qkv.queries[:real], heads.query_gain, heads, angles)
+    if qkv.keys is not None and qkv.values is not None:
+        keys = _norm_and_rotate(qkv.keys[:real], heads.key_gain, heads, angles)
+        values = qkv.values[:real].unflatten(1, (-1, spec.value_dim))
+        for part, new in zip(
+            pages, (keys, rms_norm(values, None, heads.eps) if spec.value_norm else values), strict=True
+        ):
+            part[:, tokens[:, KV_INDEX]] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
+
+    end = 0
+    for slot, row in groupby(tokens[:, SLOT_INDEX].tolist()):
+        start, end = end, end + len(list(row))
+        for first in range(start, end, _QUERIES_AT_ONCE):
+            ours = slice(first, min(first + _QUERIES_AT_ONCE, end))
+            out[ours] = _attend_row(state, slot, queries[ours], tokens[ours, POSITION], heads, pages)
+
+
+def _norm_and_rotate(x: Tensor, gain: Tensor | None, heads: Heads, angles: Tensor) -> Tensor:
+    x = x.unflatten(1, (-1, heads.spec.key_dim))
+    if gain is not None:
+        x = rms_norm(x, gain, heads.eps)
+    cosine, sine = angles[:, None].unbind(-1)
+    half = cosine.shape[-1]
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat((first * cosine - second * sine, second * cosine + first * sine, rest), dim=-1)
+
+
+def _attend_row(
+    state: DeviceState, slot: int, queries: Tensor, positions: Tensor, heads: Heads, pages: KvPages
+) -> Tensor:
+    spec, shard, end = heads.spec, heads.shard, int(positions[-1]) + 1
+    window = spec.window or end
+    seen = torch.arange(max(0, int(positions[0]) + 1 - window), end)
+    keys, values = (part.index_select(1, pool_indices(state, slot, seen)).float() for part in pages)
+    # Heads that other ranks hold are filled in with zeros, so that every KV head has a whole group.
+    missing = (0, 0, shard.skew, len(keys) * shard.group - shard.skew - len(shard.queries))
+    grouped = functional.pad(queries, missing).unflatten(1, (-1, shard.group))
+    scores = torch.einsum("qhgd,hkd->hgqk", grouped * spec.scale, keys)
+    if spec.softcap:
+        scores = spec.softcap * (scores / spec.softcap).tanh()
+    distance = positions[:, None] - seen
+    weights = scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf).softmax(-1)
+    mixed = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1, 2)
+    return mixed[:, shard.skew : shard.skew + len(shard.queries)].flatten(1)

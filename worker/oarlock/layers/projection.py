@@ -1,0 +1,117 @@
+"""One product of a step: its weight, any decode copy, and its share of the adapter pool."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from oarlock.core.arithmetic import round_up
+from oarlock.formats.decode_copies import make_copy
+from oarlock.formats.dense import DenseWeight
+from oarlock.formats.low_rank import Adapter
+from oarlock.formats.quantized import QuantizedWeight
+from oarlock.formats.weight import Weight, concat_rows
+from oarlock.kernels.operands import PIECE, Activations, LowRank, Product
+from oarlock.kernels.state import StepShape
+from oarlock.layers.context import RankContext
+from oarlock.planner.products import choose_kernel, choose_matrix
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """One rank's part of a module, as read from the checkpoint."""
+
+    name: str
+    rows: range
+    columns: range
+    weight: Weight
+    bias: Tensor | None = None
+
+    @property
+    def column_order(self) -> Tensor | None:
+        return self.weight.order if isinstance(self.weight, QuantizedWeight) else None
+
+
+def take_rows(tensor: Tensor, order: Tensor) -> Tensor:
+    """Where the order has -1, a row of zeros."""
+    return torch.cat((tensor, tensor.new_zeros(1, *tensor.shape[1:]))).index_select(0, order % (len(tensor) + 1))
+
+
+class Projection:
+    def __init__(
+        self,
+        context: RankContext,
+        parts: Sequence[Linear],
+        row_order: Tensor | None = None,
+        *,
+        sorted_input: bool = False,
+        adaptable: bool = True,
+        tokens: int | None = None,
+    ) -> None:
+        """Joins parts of one input and one format.
+
+        `row_order` rearranges their rows. With `sorted_input`, the input comes in an act-order weight's stored order.
+        """
+        backend, settings = context.backend, context.settings
+        self._context = context
+        self._parts = [(part.name, part.rows, part.columns) for part in parts]
+        self._row_order = row_order
+        self.role = "+".join(part.name.rpartition(".")[2] for part in parts)
+
+        weight = concat_rows([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
+        biases = [part.bias for part in parts if part.bias is not None]
+        bias = torch.cat(biases) if biases else None
+        if row_order is not None:
+            weight = weight.map_rows(partial(take_rows, order=row_order))
+            bias = None if bias is None else take_rows(bias, row_order)
+        if sorted_input and isinstance(weight, QuantizedWeight):
+            weight = replace(weight, columns=weight.stored_columns - weight.lead, order=None)
+        pack = partial(backend.pack, bias=bias, tokens=tokens or context.limits.tokens)
+        self.matrix, self.copy = pack(weight), None
+        if settings.decode_weights and isinstance(weight, DenseWeight):
+            self.copy = pack(make_copy(weight.values, settings.decode_weights))
+        self._column_order = parts[0].column_order if sorted_input else self.matrix.order
+
+        self._low_rank = None
+        if adaptable and (slots := settings.adapter_slots):
+            width = round_up(len(parts) * settings.max_lora_rank, PIECE)
+            zeros = partial(torch.zeros, dtype=backend.dtype, device=context.buffers.device)
+            down, up = zeros(slots, width, self.matrix.columns), zeros(self.matrix.rows, slots, width)
+            self._low_rank = LowRank(down, up, zeros(slots, dtype=torch.int32))
+            backend.expect_adapters(slots, width)
+
+    @property
+    def adapter_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._low_rank or ())
+
+    def product(self, step: StepShape) -> Product:
+        matrix = choose_matrix(self.matrix, self.copy, step)
+        kernel = choose_kernel(matrix, step.tokens, self._context.backend.kernels)
+        return Product(matrix, kernel, self._low_rank if step.adapters else None)
+
+    def __call__(self, x: Activations, step: StepShape, out: Tensor) -> None:
+        self._context.backend.product(x, self.product(step), out)
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        """The parts' low-rank weights become one, which is block diagonal."""
+        if self._low_rank is None:
+            return
+        downs, ups = [], []
+        for name, rows, columns in self._parts:
+            if name in adapter:
+                downs.append(adapter[name].shrink[:, columns.start : columns.stop])
+                ups.append(adapter[name].expand[rows.start : rows.stop])
+            else:
+                downs.append(torch.empty(0, len(columns)))
+                ups.append(torch.empty(len(rows), 0))
+        pool = self._low_rank
+        down, up = torch.cat(downs).to(pool.down), torch.block_diag(*(part.to(pool.up) for part in ups))
+        if self._column_order is not None:
+            down = take_rows(down.T, self._column_order).T
+        if self._row_order is not None:
+            up = take_rows(up, self._row_order)
+        pool.down[slot].zero_()[: len(down), : down.shape[1]] = down
+        pool.up[:, slot].zero_()[:, : len(down)] = up
+        pool.ranks[slot].fill_(round_up(len(down), PIECE))
