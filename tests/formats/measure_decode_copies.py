@@ -54,14 +54,14 @@ def main(name="HuggingFaceTB/SmolLM2-360M-Instruct"):
     head = model.lm_head.weight
     exact_logits = model.model(**batch).last_hidden_state[scored] @ head.T
     projections = {module: module.weight.data for key, module in model.named_modules() if key.endswith("_proj")}
-    print(f"{len(exact_logits)} tokens\n| Copy | Weight error | KL | Top-1 | KL, head too | Top-1, head too |")
+    print(f"{len(exact_logits)} tokens\n| Copy | Weight error | KL | Top-1 | KL, exact head | Top-1, exact head |")
     for kind in get_args(DecodeCopy):
         for module, exact in projections.items():
             module.weight.data = make_copy(exact.bfloat16(), kind).dequantize(torch.float32)
         error = sum((module.weight - exact).square().sum() for module, exact in projections.items())
         size = sum(exact.square().sum() for exact in projections.values())
         hidden = model.model(**batch).last_hidden_state[scored]
-        heads = (head, make_copy(head.bfloat16(), kind).dequantize(torch.float32))
+        heads = (make_copy(head.bfloat16(), kind).dequantize(torch.float32), head)
         columns = " | ".join(compare(exact_logits, hidden @ each.T) for each in heads)
         print(f"| {kind} | {(error / size).sqrt():.2%} | {columns} |", flush=True)
 

@@ -15,8 +15,6 @@ from oarlock.formats.weight import concat_rows
 _GROUP = 128
 _E4M3_MAX = 448.0
 _LEAST_SCALE = 2.0**-100  # For a group of zeros.
-# The levels to try for a group's largest value. Codes reach from -8 to 7, so a level beyond those clips it.
-_PEAK_LEVELS = (-8.0, -8.6, -9.3, -10.2, 7.0, 7.6, 8.3, 9.2)
 
 
 def make_copy(values: Tensor, kind: DecodeCopy) -> QuantizedWeight | CorrectedWeight:
@@ -46,22 +44,14 @@ def _int4(values: Tensor) -> QuantizedWeight:
     columns, groups = values.shape[1], _grouped(values)
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     peaks = torch.where(high > -low, high.clamp(min=_LEAST_SCALE), low.clamp(max=-_LEAST_SCALE))
-    candidates = (peaks / groups.new_tensor(_PEAK_LEVELS)).bfloat16()
-    errors = [
-        torch.linalg.vector_norm(_levels(groups, scales).mul_(scales).sub_(groups), dim=-1)
-        for scales in candidates.float().split(1, dim=-1)
-    ]
-    scales = candidates.gather(-1, torch.stack(errors, dim=-1).argmin(-1, keepdim=True))
-    codes = _levels(groups, scales).add_(8).to(torch.uint8).flatten(1)[:, :columns]
+    # The largest value gets the code -8. Clipping it would lower the weight's error, yet raise the model's.
+    scales = (peaks / -8).bfloat16()
+    codes = (groups / scales).round_().clamp_(-8, 7).add_(8).to(torch.uint8).flatten(1)[:, :columns]
     return QuantizedWeight(Code.UINT4, pack(codes, 4), columns, scales[..., 0], _GROUP)
 
 
 def _grouped(values: Tensor) -> Tensor:
     return pad(values, (0, -values.shape[1] % _GROUP)).reshape(len(values), -1, _GROUP)
-
-
-def _levels(groups: Tensor, scales: Tensor) -> Tensor:
-    return (groups / scales).round_().clamp_(-8, 7)
 
 
 def _fp8_scales(values: Tensor) -> Tensor:
