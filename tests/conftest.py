@@ -73,13 +73,13 @@ def host(background):
 def ray_cluster():
     from oarlock.launch.cluster import embedded_ray
 
-    with embedded_ray(workers=2) as scratch:
-        yield scratch
+    with embedded_ray(workers=2) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")
 def serve(ray_cluster, host):
-    """`with serve(folder, **settings) as client`: the real driver and ranks. A rank's failure is raised on leaving."""
+    """`with serve(folder, **settings) as client`: the real driver and ranks."""
     from oarlock import Client
     from oarlock.core.settings import Settings
     from oarlock.launch import server
@@ -93,9 +93,36 @@ def serve(ray_cluster, host):
     return serve
 
 
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
 @pytest.fixture
-def drive(host, tmp_path):
-    """`with drive(script) as (client, replica)`: the real driver before a stand-in replica, with no Ray or torch."""
+def serve_on(serve, device):
+    """Like `serve`, on each device in turn, with a small pool and every rank on one GPU."""
+
+    def start(folder, gpus=1, **settings):
+        return serve(folder, device=device, gpus=gpus, share_gpu=True, kv_tokens=8192, max_streams=16, **settings)
+
+    return start
+
+
+@pytest.fixture
+def drive_crew(host, tmp_path):
+    """`with drive_crew(script) as (client, crew)`: the real driver before stand-in replicas, with no Ray or torch."""
     from tests.driver.stand_in import driven
 
     return lambda *args, **options: driven(host, tmp_path, *args, **options)
+
+
+@pytest.fixture
+def drive(drive_crew):
+    """`with drive(script) as (client, replica)`: the same with one stand-in."""
+
+    @contextmanager
+    def drive(*args, **options):
+        with drive_crew(*args, **options) as (client, [replica]):
+            yield client, replica
+
+    return drive

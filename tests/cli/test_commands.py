@@ -44,7 +44,10 @@ def test_generate_chats_with_a_real_model(smol_folder):
 
 
 def test_serve_stays_on_loopback_and_keeps_torch_out_of_the_driver(tiny):
-    with serving(tiny, "--gpus=2", "--kv-tokens=4096") as (server, address, children), Client(address) as client:
+    with (
+        serving(tiny, "--gpus=2", "--kv-tokens=4096", "--drain-seconds=5") as (server, address, children),
+        Client(address) as client,
+    ):
         assert health(address) == "SERVING"
         assert (client.model_info().ranks, client.model_info().max_context) == (2, 4096)
         driver = psutil.Process(server.pid)
@@ -54,9 +57,11 @@ def test_serve_stays_on_loopback_and_keeps_torch_out_of_the_driver(tiny):
         assert [end for each in sockets for end in (each.laddr, each.raddr) if end and not is_loopback(end.ip)] == []
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
 
-        stream = client.stream(**ENDLESS)
-        next(stream)
+        stream, short = client.stream(**ENDLESS), client.stream(**ENDLESS, max_tokens=20)
+        next(stream), next(short)
         server.send_signal(signal.SIGTERM)
+        assert list(short)[-1].finish_reason == "length"
+        eventually(lambda: health(address) == "NOT_SERVING")
         with status("UNAVAILABLE"):
             list(stream)
         assert server.wait(30) == 0
@@ -92,15 +97,6 @@ def test_an_interrupt_while_ray_starts_leaves_no_process(tiny):
 
 
 @pytest.mark.full
-def test_serve_exits_when_a_rank_dies(tiny):
-    with serving(tiny) as (server, _, children):
-        next(child for child in children if "Rank" in child.cmdline()[0]).kill()
-        assert server.wait(30) == 1
-        assert "oarlock: rank 0 died" in server.stderr.read()
-        assert_all_end(children)
-
-
-@pytest.mark.full
 def test_a_taken_port_is_named(tiny):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
@@ -111,6 +107,7 @@ def test_what_cannot_be_served_is_refused_in_one_line(tiny, tmp_path):
     assert_one_line(oarlock("serve", tmp_path), "config.json")
     assert_one_line(oarlock("serve", tiny, "--gpus=5"), "4 query heads")
     assert_one_line(oarlock("serve", tiny, "--max-context=9000"), "8192")
+    assert_one_line(oarlock("serve", tiny, f"--lora=a={tmp_path}"), "adapter_config.json")
 
 
 def test_without_the_server_extra_the_command_says_how_to_get_it():

@@ -1,4 +1,5 @@
 import argparse
+from pathlib import Path
 
 import pytest
 
@@ -26,12 +27,16 @@ def test_flags_become_settings():
         revision="12",
         gpu_memory_fraction=0.5,
     )
+    assert parse("--lora a=x --lora b=y=z").startup_adapters == {"a": Path("x"), "b": Path("y=z")}
 
 
 @pytest.mark.parametrize(
     "line",
     [
         "--gpus 0",
+        "--replicas 0",
+        "--lora path",
+        "--lora name=",
         "--gpus 1.5",
         "--device tpu",
         "--port 65536",

@@ -105,5 +105,6 @@ def test_the_asyncio_end_speaks_to_the_blocking_end():
         with pytest.raises(ChannelClosed):
             await driver.receive()
         driver.close()
+        listener.close()
 
     asyncio.run(converse())

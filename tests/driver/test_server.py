@@ -15,7 +15,8 @@ from oarlock.api import limits
 from oarlock.api.generation_pb2_grpc import GenerationStub
 from oarlock.core.errors import StartupError
 from oarlock.driver import call, service
-from oarlock.driver.server import SERVICE_NAME, open_driver
+from oarlock.driver.fleet import SERVICE_NAME
+from oarlock.driver.server import open_driver
 from tests.driver.expect import eventually, health, status
 from tests.driver.stand_in import silent
 from tests.driver.toy import VOCAB_SIZE, toy_model
@@ -23,7 +24,7 @@ from tests.driver.toy import VOCAB_SIZE, toy_model
 
 def without_replica(model):
     async def run(use):
-        async with open_driver(model, lambda progress: None) as driver:
+        async with open_driver(model) as driver:
             await use(driver.address)
 
     return run
@@ -35,6 +36,7 @@ def test_model_info_and_reflection(drive):
             name="toy",
             vocab_size=VOCAB_SIZE,
             ranks=1,
+            replicas=1,
             has_tokenizer=True,
             has_chat_template=True,
             max_context=512,
@@ -47,7 +49,15 @@ def test_model_info_and_reflection(drive):
         reflected = ProtoReflectionDescriptorDatabase(channel)
         assert {"oarlock.v1.Generation", "grpc.health.v1.Health"} <= set(reflected.get_services())
         methods = DescriptorPool(reflected).FindServiceByName("oarlock.v1.Generation").methods_by_name
-        assert set(methods) == {"Generate", "Stream", "Score", "GetModelInfo"}
+        assert set(methods) == {
+            "Generate",
+            "Stream",
+            "Score",
+            "GetModelInfo",
+            "GetStatus",
+            "LoadAdapter",
+            "UnloadAdapter",
+        }
 
 
 def test_nothing_is_served_while_loading(host, tmp_path):
@@ -55,19 +65,6 @@ def test_nothing_is_served_while_loading(host, tmp_path):
         assert health(address) == health(address, SERVICE_NAME) == "NOT_SERVING"
         with status("UNAVAILABLE", "loading"):
             client.generate("a")
-
-
-def test_losing_the_replica_ends_open_calls_and_health(drive):
-    with drive() as (client, replica):
-        assert health(client.address) == health(client.address, SERVICE_NAME) == "SERVING"
-        stream = client.stream("a")
-        next(stream)
-        replica.alive = False
-        with status("UNAVAILABLE", "stopped"):
-            list(stream)
-        with status("UNAVAILABLE", "stopped"):
-            client.generate("a")
-        assert health(client.address) == "NOT_SERVING"
 
 
 def test_a_second_server_cannot_share_the_port(host, tmp_path):

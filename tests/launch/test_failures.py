@@ -1,13 +1,21 @@
-"""Whichever rank fails, and whenever, the launcher gives that rank's reason."""
+"""Whichever rank fails, and whenever, streams go on and the launcher gives that rank's reason."""
 
-import psutil
+import os
+import signal
+import subprocess
+import sys
+
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from transformers import LlamaForCausalLM
 
 from oarlock.core.errors import OarlockError
 from oarlock.launch.failure import Evidence, Failure
-from tests.driver.expect import status
+from tests.driver.expect import eventually, health, status
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
+from tests.support.logprobs import assert_logprobs_agree
 
 
 def test_a_checkpoint_that_a_rank_cannot_load_is_explained_in_one_line(serve, tmp_path):
@@ -20,26 +28,62 @@ def test_a_checkpoint_that_a_rank_cannot_load_is_explained_in_one_line(serve, tm
     assert "\n" not in str(caught.value)
 
 
-def test_a_killed_rank_is_blamed_and_not_the_one_that_misses_it(serve, tmp_path):
-    write_tiny_llama(tmp_path, max_position_embeddings=8192)
-    others = set(rank_processes())
-    with pytest.raises(OarlockError, match="rank 1 died"), serve(tmp_path, gpus=2) as client:
-        stream = client.stream(token_ids=[5], ignore_eos=True)
+def test_a_stream_outlives_its_only_replica_and_ends_only_when_none_can_be_rebuilt(serve, tmp_path, monkeypatch):
+    model = LlamaForCausalLM.from_pretrained(write_tiny_llama(tmp_path), dtype=torch.float32)
+    monkeypatch.setattr("oarlock.launch.supervisor._FAILED_LOADS_TO_GIVE_UP", 1)
+    options = {"token_ids": [5], "max_tokens": 400, "ignore_eos": True, "logprobs": 0}
+
+    def kill_rank_1():
+        os.kill(client.status().replicas[0].ranks[1].pid, signal.SIGKILL)
+
+    with pytest.raises(OarlockError, match="no replica could be rebuilt"), serve(tmp_path, gpus=2) as client:
+        stream = client.stream(**options)  # Unseeded, so the ranks must agree on the noise.
+        chunks = [next(stream)]
+        kill_rank_1()
+        eventually(lambda: health(client.address) == "NOT_SERVING")
+        chunks += stream
+        [replica] = client.status().replicas
+        assert (replica.restarts, health(client.address)) == (1, "SERVING")
+        assert replica.last_failure.startswith("rank 1 died")  # Not rank 0, which only missed it.
+        tokens = [token for chunk in chunks for token in chunk.token_ids]
+        assert len(tokens) == 400
+        assert_logprobs_agree(model, [5, *tokens], [each for chunk in chunks for each in chunk.logprobs], exact=True)
+
+        stream = client.stream(**options)
         next(stream)
-        own = {each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_ESTABLISHED}
-        ranks = set(rank_processes()) - others
-        assert len(ranks) == 2
-        # Rank 0 is the one with a channel to the driver, so it has one more connection to this process.
-        min(ranks, key=lambda rank: sum(each.raddr in own for each in rank.net_connections())).kill()
+        (tmp_path / "model.safetensors").unlink()
+        kill_rank_1()
         with status("UNAVAILABLE"):
             list(stream)
+
+
+def test_a_queued_calls_deadline_ends_that_call_alone(serve, tmp_path):
+    write_tiny_llama(tmp_path, max_position_embeddings=8192)
+    with serve(tmp_path, gpus=2, max_streams=1) as client:
+        running = client.stream(token_ids=[5], ignore_eos=True)
+        next(running)
+        for timeout in (0.01, 0.05, 0.2):
+            with status("DEADLINE_EXCEEDED"):
+                client.generate(token_ids=[6], max_tokens=1, timeout=timeout)
+        running.close()
+        assert len(client.generate(token_ids=[6], max_tokens=9, ignore_eos=True).token_ids) == 9
+        eventually(lambda: client.model_info().used_pages == 0)
+        assert client.status().replicas[0].restarts == 0
+
+
+@pytest.mark.parametrize("faults", [4, pytest.param(24, marks=pytest.mark.full)])
+def test_no_stream_is_lost_to_ranks_that_die_raise_stop_or_hang(pytestconfig, tmp_path, device, faults):
+    write_adapter(tmp_path / "adapter", write_tiny_llama(tmp_path))
+    flags = f"--faults={faults} --streams=4 --device={device} --gpus=2 --replicas=2 --share-gpu --kv-tokens=4096"
+    command = [sys.executable, pytestconfig.rootpath / "scripts/chaos.py", tmp_path, f"--lora=a={tmp_path}/adapter"]
+    options = ["--hang-seconds=3", "--max-streams=8", "--rest-seconds=0.3"]
+    finished = subprocess.run([*command, *flags.split(), *options], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    for cause in ("died", "RuntimeError: an injected fault", "was silent", "no rank moved"):
+        assert cause in finished.stderr
 
 
 def test_the_cause_sorts_before_its_consequences():
     lost = Failure(Evidence.LOST_PEER, "lost", when=1)
     cause, echo = Failure(Evidence.RAISED, "out of memory", when=2), Failure(Evidence.RAISED, "a reset", when=3)
     assert min(lost, echo, cause) == cause
-
-
-def rank_processes():
-    return [child for child in psutil.Process().children(recursive=True) if "ray::Rank" in child.name()]

@@ -14,24 +14,25 @@ from oarlock.launch.cluster import embedded_ray
 from tests.driver.expect import eventually
 
 
-async def try_placements():
+async def try_placements(cluster):
     import ray
 
-    from oarlock.launch import group
+    from oarlock.launch import group, placement
 
     async def place(**settings):
-        async with group.RankGroup(Settings(model="", **settings)) as ranks:
+        async with group.RankGroup(Settings(model="", **settings), cluster) as ranks:
             try:
-                await ranks.place()
+                await ranks.place(with_all_replicas=True)
             except StartupError as error:
                 return str(error)
             return ranks.devices
 
     seen = {"all": await place(gpus=3), "too many": await place(gpus=4), "shared": await place(gpus=2, share_gpu=True)}
+    seen["too many replicas"] = await place(gpus=2, replicas=2)
     eventually(lambda: ray.available_resources().get("GPU") == 3)
-    async with group.RankGroup(Settings(model="")) as other:
+    async with group.RankGroup(Settings(model=""), cluster) as other:
         await other.place()
-        group.PLACEMENT_SECONDS = 1
+        placement.PLACEMENT_SECONDS = 1
         seen["busy"] = await place(gpus=3)
     eventually(lambda: {entry["state"] for entry in ray.util.placement_group_table().values()} == {"REMOVED"})
     return seen
@@ -56,10 +57,11 @@ def test_sharing_ranks_get_the_same_gpu(seen):
 
 def test_too_few_gpus_fail_with_both_counts(seen):
     assert seen["too many"].startswith("not enough GPUs: 4 asked for")
+    assert seen["too many replicas"].startswith("not enough GPUs: 4 asked for")
     assert seen["busy"] == "not enough GPUs: 3 asked for, 2 free"
 
 
 if __name__ == "__main__":
-    with embedded_ray(workers=3):
-        result = asyncio.run(try_placements())
+    with embedded_ray(workers=3) as own:
+        result = asyncio.run(try_placements(own))
     print(json.dumps(result))

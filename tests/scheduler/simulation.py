@@ -3,16 +3,17 @@
 from collections import defaultdict, deque
 from itertools import accumulate
 
-from oarlock.core.plan import CONTINUE, PAGE_TOKENS, StepLimits, StepResult
+from oarlock.core.plan import CONTINUE, NO_ADAPTER, PAGE_TOKENS, StepLimits, StepResult
 from oarlock.scheduler.scheduler import Scheduler
 
 VOCABULARY = 50
+ADAPTER_SLOTS = 2
 POISON = 99  # A context that holds this token has no finite logits.
 
 
-def keys(tokens):
-    """Like real keys, each depends on every token up to its own."""
-    return list(accumulate(tokens, lambda key, token: hash((key, token)), initial=0))[1:]
+def keys(tokens, variant):
+    """Like real keys, each depends on every token up to its own, and on the adapter and the RoPE frequencies."""
+    return list(accumulate(tokens, lambda key, token: hash((key, token, variant)), initial=0))[1:]
 
 
 def rate(context_keys):
@@ -21,14 +22,15 @@ def rate(context_keys):
     return state % VOCABULARY, -(state % 1009) / 100
 
 
-def run_alone(request):
+def run_alone(request, long_rope_after=None):
     """The tokens, logprobs and finish of a plain sequential run."""
     prompt, tokens, logprobs = request.token_ids, [], []
     while len(tokens) < (len(prompt) - 1 if request.score else request.max_tokens):
         context = prompt[: len(tokens) + 1] if request.score else prompt + tokens
         if POISON in context:
             return tokens, logprobs, "non_finite"
-        token, logprob = rate(keys(context))
+        long_rope = long_rope_after is not None and len(prompt if request.score else context) > long_rope_after
+        token, logprob = rate(keys(context, (request.adapter, long_rope)))
         tokens.append(prompt[len(context)] if request.score else token)
         logprobs.append(logprob)
         if token in request.stop_token_ids and not request.score:
@@ -52,10 +54,14 @@ class Device:
         self.limits = limits
         self.context_per_token = context_per_token
         self.slots = {}
+        self.adapters = {NO_ADAPTER: None}
         self.kv = [-1] * (pages * PAGE_TOKENS)
 
     def run(self, plan):
         self.check_limits(plan.rows)
+        for load in plan.adapter_loads:
+            assert 0 <= load.slot < ADAPTER_SLOTS
+            self.adapters[load.slot] = load.adapter
         for admission in plan.admissions:
             assert 0 <= admission.slot < self.limits.slots
             self.slots[admission.slot] = Slot(admission)
@@ -89,9 +95,10 @@ class Device:
         slot.length = start + row.count
         assert slot.length <= len(slot.tokens) and slot.length < self.limits.max_context
         assert row.logits == (row.count if slot.admission.score else slot.length == len(slot.tokens))
+        variant = self.adapters[slot.admission.adapter], slot.admission.long_rope
         for position in range(start, slot.length):
             previous = self.kv[slot.cell(position - 1)] if position else 0
-            self.kv[slot.cell(position)] = hash((previous, slot.tokens[position]))
+            self.kv[slot.cell(position)] = hash((previous, slot.tokens[position], variant))
             yield slot.cell(position)
 
     def sample(self, slot, position, result):
@@ -107,9 +114,11 @@ class Device:
 
 
 class Simulation:
-    def __init__(self, *, slots=4, tokens=64, logits=8, pages=32, prefix_cache=True, context_per_token=1e9):
+    def __init__(
+        self, *, slots=4, tokens=64, logits=8, pages=32, prefix_cache=True, context_per_token=1e9, long_rope_after=None
+    ):
         limits = StepLimits(slots, tokens, logits, pages * PAGE_TOKENS)
-        self.scheduler = Scheduler(limits, pages, prefix_cache, context_per_token)
+        self.scheduler = Scheduler(limits, pages, prefix_cache, context_per_token, ADAPTER_SLOTS, long_rope_after)
         self.device = Device(limits, pages, context_per_token)
         self.in_flight = deque()
         self.plans = []

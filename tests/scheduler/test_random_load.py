@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.requests import Request, Sampling
@@ -13,14 +14,22 @@ def random_request(rng, request_id, context, histories):
     if rng.random() < 0.08:
         prompt[rng.randrange(len(prompt))] = POISON
     sampling = Sampling(logprobs=rng.choice([None, 0, 1]))
+    adapter = rng.choice([None, None, 0, 1, 2])
     if rng.random() < 0.2:
-        return Request(request_id, prompt, sampling=sampling, score=True)
+        return Request(request_id, prompt, sampling=sampling, score=True, adapter=adapter)
     stops = frozenset(rng.sample(range(VOCABULARY), rng.choice([0, 0, 3])))
-    return Request(request_id, prompt, rng.randint(1, min(60, context - len(prompt))), sampling, stops)
+    return Request(request_id, prompt, rng.randint(1, min(60, context - len(prompt))), sampling, stops, adapter=adapter)
 
 
-def check_outputs(request, outputs, cancelled):
-    tokens, logprobs, finish = run_alone(request)
+def continued(rng, request, long_rope_after):
+    """As if another replica had already output some of it."""
+    tokens = run_alone(request, long_rope_after)[0]
+    return replace(request, output_ids=tokens[: rng.randrange(len(tokens) or 1)])
+
+
+def check_outputs(request, outputs, cancelled, long_rope_after):
+    tokens, logprobs, finish = run_alone(request, long_rope_after)
+    tokens, logprobs = tokens[len(request.output_ids) :], logprobs[len(request.output_ids) :]
     found = [token for output in outputs for token in output.token_ids]
     assert found == tokens[: len(found)]
     if request.score or request.sampling.logprobs is not None:
@@ -39,7 +48,9 @@ def check_outputs(request, outputs, cancelled):
 def test_any_load_gives_the_outputs_of_sequential_runs_and_leaks_nothing(seed):
     rng = random.Random(seed)
     slots, pages = rng.choice([1, 3, 8]), rng.choice([1, 3, 6, 10, 24])
+    long_rope_after = rng.choice([None, 32, 45])
     simulation = Simulation(
+        long_rope_after=long_rope_after,
         slots=slots,
         tokens=slots + rng.choice([0, 13, 100]),
         logits=slots + rng.choice([0, 20]),
@@ -52,8 +63,9 @@ def test_any_load_gives_the_outputs_of_sequential_runs_and_leaks_nothing(seed):
     arrival_rate, cancel_rate = rng.choice([0.05, 0.7]), rng.choice([0, 0.1])
     while len(requests) < 25 or not scheduler.idle:
         if len(requests) < 25 and rng.random() < arrival_rate:
-            requests.append(request := random_request(rng, len(requests), context, histories))
-            histories.append(request.token_ids + ([] if request.score else run_alone(request)[0]))
+            request = random_request(rng, len(requests), context, histories)
+            requests.append(request := continued(rng, request, long_rope_after) if rng.random() < 0.2 else request)
+            histories.append(request.token_ids + ([] if request.score else run_alone(request, long_rope_after)[0]))
             scheduler.submit(request)
         if requests and rng.random() < cancel_rate:
             victim = rng.choice(requests).id
@@ -65,9 +77,9 @@ def test_any_load_gives_the_outputs_of_sequential_runs_and_leaks_nothing(seed):
         assert len(simulation.plans) < 50_000
 
     for request in requests:
-        check_outputs(request, simulation.outputs[request.id], request.id in cancelled)
+        check_outputs(request, simulation.outputs[request.id], request.id in cancelled, long_rope_after)
     assert all(len(simulation.outputs[victim]) == count for victim, count in cancelled.items())
     assert scheduler.used_pages == 0
     whole_pool = Request(len(requests), [VOCABULARY] * (context - 1), 1)
     simulation.run(whole_pool)
-    check_outputs(whole_pool, simulation.outputs[whole_pool.id], cancelled=False)
+    check_outputs(whole_pool, simulation.outputs[whole_pool.id], False, long_rope_after)

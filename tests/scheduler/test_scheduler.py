@@ -7,7 +7,6 @@ from oarlock.core.plan import CONTINUE, Row, StepLimits, StepResult
 from oarlock.core.requests import Request
 from oarlock.scheduler.free_runs import FreeRuns
 from oarlock.scheduler.scheduler import Scheduler
-from oarlock.scheduler.sequence import Sequence
 from tests.scheduler.simulation import POISON, Simulation, run_alone
 
 
@@ -124,9 +123,21 @@ def test_eviction_takes_the_tail_of_the_least_recently_used():
     assert [cached_tokens(simulation, prompt(first, 49)) for first in (1, 2)] == [48, 32]
 
 
-def test_a_salt_changes_every_digest():
-    request = Request(0, prompt(1, 40), 1)
-    assert len({*Sequence(request).prefix_digests(), *Sequence(request, b"tenant").prefix_digests()}) == 4
+def test_pages_are_shared_within_an_adapter_and_the_least_recent_adapter_gives_up_its_slot():
+    simulation, adapters = Simulation(), [7, 8, None, 7, 9, 7, 8]
+    for index, adapter in enumerate(adapters):
+        simulation.run(Request(index, prompt(1, 40), 1, adapter=adapter))
+    assert [outputs[0].cached_tokens for outputs in simulation.outputs.values()] == [0, 0, 0, 32, 0, 32, 32]
+    loads = [(load.slot, load.adapter) for plan in simulation.plans for load in plan.adapter_loads]
+    assert loads == [(0, 7), (1, 8), (1, 9), (1, 8)]
+
+
+def test_a_sequence_is_computed_again_once_when_it_outgrows_the_short_frequencies():
+    simulation, request = Simulation(long_rope_after=40), Request(0, prompt(1, 36), 20)
+    simulation.run(request)
+    admissions = [(len(each.token_ids), each.long_rope) for plan in simulation.plans for each in plan.admissions]
+    assert admissions == [(36, False), (41, True)]
+    assert simulation.tokens(request) == run_alone(request, 40)[0] != run_alone(request)[0]
 
 
 def test_nothing_is_cached_of_a_prompt_that_is_not_finite():

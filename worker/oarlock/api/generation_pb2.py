@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coarlock/api/generation.proto\x12\noarlock.v1\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xbf\x05\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12)\n\x08messages\x18\x03 \x03(\x0b\x32\x17.oarlock.v1.ChatMessage\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x04H\x03\x88\x01\x01\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x04\x88\x01\x01\x12\x18\n\x0btemperature\x18\x08 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05top_k\x18\t \x01(\x05H\x06\x88\x01\x01\x12\x12\n\x05top_p\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\r \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0e \x01(\x01H\x0b\x88\x01\x01\x12>\n\nlogit_bias\x18\x0f \x03(\x0b\x32*.oarlock.v1.GenerateRequest.LogitBiasEntry\x12\x0c\n\x04stop\x18\x10 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x11 \x03(\x05\x12\x12\n\nignore_eos\x18\x12 \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_promptB\r\n\x0b_max_tokensB\x04\n\x02_nB\x07\n\x05_seedB\x0b\n\t_logprobsB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty\"2\n\x0bTopLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"\xc2\x01\n\nCompletion\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x10\n\x08logprobs\x18\x04 \x03(\x02\x12-\n\x0ctop_logprobs\x18\x05 \x03(\x0b\x32\x17.oarlock.v1.TopLogprobs\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x05\x12\x15\n\rcached_tokens\x18\x08 \x01(\x05\";\n\x10GenerateResponse\x12\'\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x16.oarlock.v1.Completion\"\x90\x01\n\x0cScoreRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12)\n\x08messages\x18\x03 \x03(\x0b\x32\x17.oarlock.v1.ChatMessage\x12\x15\n\x08logprobs\x18\x04 \x01(\x05H\x01\x88\x01\x01\x42\t\n\x07_promptB\x0b\n\t_logprobs\"c\n\rScoreResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12-\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x17.oarlock.v1.TopLogprobs\"\x12\n\x10ModelInfoRequest\"\x82\x02\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x13\n\x0bmax_context\x18\x03 \x01(\x05\x12\r\n\x05ranks\x18\x04 \x01(\x05\x12\x15\n\rhas_tokenizer\x18\x05 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08\x12\x13\n\x0b\x64\x65vice_name\x18\x07 \x01(\t\x12\x11\n\tkv_tokens\x18\x08 \x01(\x03\x12\x12\n\nused_pages\x18\t \x01(\x03\x12\x14\n\x0cweight_bytes\x18\n \x01(\x03\x12\x17\n\x0f\x62ytes_before_kv\x18\x0b \x01(\x03\x12\x12\n\nstep_bytes\x18\x0c \x01(\x03\x32\x97\x02\n\nGeneration\x12\x45\n\x08Generate\x12\x1b.oarlock.v1.GenerateRequest\x1a\x1c.oarlock.v1.GenerateResponse\x12?\n\x06Stream\x12\x1b.oarlock.v1.GenerateRequest\x1a\x16.oarlock.v1.Completion0\x01\x12<\n\x05Score\x12\x18.oarlock.v1.ScoreRequest\x1a\x19.oarlock.v1.ScoreResponse\x12\x43\n\x0cGetModelInfo\x12\x1c.oarlock.v1.ModelInfoRequest\x1a\x15.oarlock.v1.ModelInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1coarlock/api/generation.proto\x12\noarlock.v1\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xd0\x05\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12)\n\x08messages\x18\x03 \x03(\x0b\x32\x17.oarlock.v1.ChatMessage\x12\x17\n\nmax_tokens\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x0e\n\x01n\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x04H\x03\x88\x01\x01\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x04\x88\x01\x01\x12\x18\n\x0btemperature\x18\x08 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05top_k\x18\t \x01(\x05H\x06\x88\x01\x01\x12\x12\n\x05top_p\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x12\n\x05min_p\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\r \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0e \x01(\x01H\x0b\x88\x01\x01\x12>\n\nlogit_bias\x18\x0f \x03(\x0b\x32*.oarlock.v1.GenerateRequest.LogitBiasEntry\x12\x0c\n\x04stop\x18\x10 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x11 \x03(\x05\x12\x12\n\nignore_eos\x18\x12 \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x13 \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_promptB\r\n\x0b_max_tokensB\x04\n\x02_nB\x07\n\x05_seedB\x0b\n\t_logprobsB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penalty\"2\n\x0bTopLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\"\xc2\x01\n\nCompletion\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x10\n\x08logprobs\x18\x04 \x03(\x02\x12-\n\x0ctop_logprobs\x18\x05 \x03(\x0b\x32\x17.oarlock.v1.TopLogprobs\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12\x15\n\rprompt_tokens\x18\x07 \x01(\x05\x12\x15\n\rcached_tokens\x18\x08 \x01(\x05\";\n\x10GenerateResponse\x12\'\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x16.oarlock.v1.Completion\"\xa1\x01\n\x0cScoreRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12)\n\x08messages\x18\x03 \x03(\x0b\x32\x17.oarlock.v1.ChatMessage\x12\x15\n\x08logprobs\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x0f\n\x07\x61\x64\x61pter\x18\x05 \x01(\tB\t\n\x07_promptB\x0b\n\t_logprobs\"c\n\rScoreResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12-\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x17.oarlock.v1.TopLogprobs\"\x12\n\x10ModelInfoRequest\"\xa6\x02\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x13\n\x0bmax_context\x18\x03 \x01(\x05\x12\r\n\x05ranks\x18\x04 \x01(\x05\x12\x15\n\rhas_tokenizer\x18\x05 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08\x12\x13\n\x0b\x64\x65vice_name\x18\x07 \x01(\t\x12\x11\n\tkv_tokens\x18\x08 \x01(\x03\x12\x12\n\nused_pages\x18\t \x01(\x03\x12\x14\n\x0cweight_bytes\x18\n \x01(\x03\x12\x17\n\x0f\x62ytes_before_kv\x18\x0b \x01(\x03\x12\x12\n\nstep_bytes\x18\x0c \x01(\x03\x12\x10\n\x08replicas\x18\r \x01(\x05\x12\x10\n\x08\x61\x64\x61pters\x18\x0e \x03(\t\"\x0f\n\rStatusRequest\"n\n\nRankStatus\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x12\n\nused_bytes\x18\x05 \x01(\x03\x12\x13\n\x0btotal_bytes\x18\x06 \x01(\x03\"\xad\x01\n\rReplicaStatus\x12\r\n\x05state\x18\x01 \x01(\t\x12%\n\x05ranks\x18\x02 \x03(\x0b\x32\x16.oarlock.v1.RankStatus\x12\x15\n\ropen_requests\x18\x03 \x01(\x05\x12\x12\n\nused_pages\x18\x04 \x01(\x03\x12\x13\n\x0btotal_pages\x18\x05 \x01(\x03\x12\x10\n\x08restarts\x18\x06 \x01(\x05\x12\x14\n\x0clast_failure\x18\x07 \x01(\t\"O\n\x06Status\x12+\n\x08replicas\x18\x01 \x03(\x0b\x32\x19.oarlock.v1.ReplicaStatus\x12\x18\n\x10waiting_requests\x18\x02 \x01(\x05\"0\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\x15\n\x13LoadAdapterResponse\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse2\xf9\x03\n\nGeneration\x12\x45\n\x08Generate\x12\x1b.oarlock.v1.GenerateRequest\x1a\x1c.oarlock.v1.GenerateResponse\x12?\n\x06Stream\x12\x1b.oarlock.v1.GenerateRequest\x1a\x16.oarlock.v1.Completion0\x01\x12<\n\x05Score\x12\x18.oarlock.v1.ScoreRequest\x1a\x19.oarlock.v1.ScoreResponse\x12\x43\n\x0cGetModelInfo\x12\x1c.oarlock.v1.ModelInfoRequest\x1a\x15.oarlock.v1.ModelInfo\x12:\n\tGetStatus\x12\x19.oarlock.v1.StatusRequest\x1a\x12.oarlock.v1.Status\x12N\n\x0bLoadAdapter\x12\x1e.oarlock.v1.LoadAdapterRequest\x1a\x1f.oarlock.v1.LoadAdapterResponse\x12T\n\rUnloadAdapter\x12 .oarlock.v1.UnloadAdapterRequest\x1a!.oarlock.v1.UnloadAdapterResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,23 +36,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHATMESSAGE']._serialized_start=44
   _globals['_CHATMESSAGE']._serialized_end=88
   _globals['_GENERATEREQUEST']._serialized_start=91
-  _globals['_GENERATEREQUEST']._serialized_end=794
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=580
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=628
-  _globals['_TOPLOGPROBS']._serialized_start=796
-  _globals['_TOPLOGPROBS']._serialized_end=846
-  _globals['_COMPLETION']._serialized_start=849
-  _globals['_COMPLETION']._serialized_end=1043
-  _globals['_GENERATERESPONSE']._serialized_start=1045
-  _globals['_GENERATERESPONSE']._serialized_end=1104
-  _globals['_SCOREREQUEST']._serialized_start=1107
-  _globals['_SCOREREQUEST']._serialized_end=1251
-  _globals['_SCORERESPONSE']._serialized_start=1253
-  _globals['_SCORERESPONSE']._serialized_end=1352
-  _globals['_MODELINFOREQUEST']._serialized_start=1354
-  _globals['_MODELINFOREQUEST']._serialized_end=1372
-  _globals['_MODELINFO']._serialized_start=1375
-  _globals['_MODELINFO']._serialized_end=1633
-  _globals['_GENERATION']._serialized_start=1636
-  _globals['_GENERATION']._serialized_end=1915
+  _globals['_GENERATEREQUEST']._serialized_end=811
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=597
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=645
+  _globals['_TOPLOGPROBS']._serialized_start=813
+  _globals['_TOPLOGPROBS']._serialized_end=863
+  _globals['_COMPLETION']._serialized_start=866
+  _globals['_COMPLETION']._serialized_end=1060
+  _globals['_GENERATERESPONSE']._serialized_start=1062
+  _globals['_GENERATERESPONSE']._serialized_end=1121
+  _globals['_SCOREREQUEST']._serialized_start=1124
+  _globals['_SCOREREQUEST']._serialized_end=1285
+  _globals['_SCORERESPONSE']._serialized_start=1287
+  _globals['_SCORERESPONSE']._serialized_end=1386
+  _globals['_MODELINFOREQUEST']._serialized_start=1388
+  _globals['_MODELINFOREQUEST']._serialized_end=1406
+  _globals['_MODELINFO']._serialized_start=1409
+  _globals['_MODELINFO']._serialized_end=1703
+  _globals['_STATUSREQUEST']._serialized_start=1705
+  _globals['_STATUSREQUEST']._serialized_end=1720
+  _globals['_RANKSTATUS']._serialized_start=1722
+  _globals['_RANKSTATUS']._serialized_end=1832
+  _globals['_REPLICASTATUS']._serialized_start=1835
+  _globals['_REPLICASTATUS']._serialized_end=2008
+  _globals['_STATUS']._serialized_start=2010
+  _globals['_STATUS']._serialized_end=2089
+  _globals['_LOADADAPTERREQUEST']._serialized_start=2091
+  _globals['_LOADADAPTERREQUEST']._serialized_end=2139
+  _globals['_LOADADAPTERRESPONSE']._serialized_start=2141
+  _globals['_LOADADAPTERRESPONSE']._serialized_end=2162
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=2164
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=2200
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=2202
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=2225
+  _globals['_GENERATION']._serialized_start=2228
+  _globals['_GENERATION']._serialized_end=2733
 # @@protoc_insertion_point(module_scope)

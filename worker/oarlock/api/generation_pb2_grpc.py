@@ -54,6 +54,21 @@ class GenerationStub:
                 request_serializer=oarlock_dot_api_dot_generation__pb2.ModelInfoRequest.SerializeToString,
                 response_deserializer=oarlock_dot_api_dot_generation__pb2.ModelInfo.FromString,
                 _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/oarlock.v1.Generation/GetStatus',
+                request_serializer=oarlock_dot_api_dot_generation__pb2.StatusRequest.SerializeToString,
+                response_deserializer=oarlock_dot_api_dot_generation__pb2.Status.FromString,
+                _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/oarlock.v1.Generation/LoadAdapter',
+                request_serializer=oarlock_dot_api_dot_generation__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=oarlock_dot_api_dot_generation__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/oarlock.v1.Generation/UnloadAdapter',
+                request_serializer=oarlock_dot_api_dot_generation__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=oarlock_dot_api_dot_generation__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class GenerationServicer:
@@ -86,6 +101,26 @@ class GenerationServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStatus(self, request, context):
+        """Answers while the model loads and while the server drains, too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadAdapter(self, request, context):
+        """These two need a server started with --lora-folder. Calls already open keep the adapter that they began with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -108,6 +143,21 @@ def add_GenerationServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=oarlock_dot_api_dot_generation__pb2.ModelInfoRequest.FromString,
                     response_serializer=oarlock_dot_api_dot_generation__pb2.ModelInfo.SerializeToString,
+            ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=oarlock_dot_api_dot_generation__pb2.StatusRequest.FromString,
+                    response_serializer=oarlock_dot_api_dot_generation__pb2.Status.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=oarlock_dot_api_dot_generation__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=oarlock_dot_api_dot_generation__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=oarlock_dot_api_dot_generation__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=oarlock_dot_api_dot_generation__pb2.UnloadAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -218,6 +268,87 @@ class Generation:
             '/oarlock.v1.Generation/GetModelInfo',
             oarlock_dot_api_dot_generation__pb2.ModelInfoRequest.SerializeToString,
             oarlock_dot_api_dot_generation__pb2.ModelInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Generation/GetStatus',
+            oarlock_dot_api_dot_generation__pb2.StatusRequest.SerializeToString,
+            oarlock_dot_api_dot_generation__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Generation/LoadAdapter',
+            oarlock_dot_api_dot_generation__pb2.LoadAdapterRequest.SerializeToString,
+            oarlock_dot_api_dot_generation__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/oarlock.v1.Generation/UnloadAdapter',
+            oarlock_dot_api_dot_generation__pb2.UnloadAdapterRequest.SerializeToString,
+            oarlock_dot_api_dot_generation__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,9 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_OPEN_CALLS = 8192
+MAX_ADAPTERS = 256
+MAX_ADAPTER_NAME_CHARACTERS = 256
+MAX_ADAPTER_BYTES = 4 << 30
 
 # In entries: a token is one, and so is each likeliest token listed beside it.
 MAX_REPLY_ENTRIES = 1 << 21

@@ -2,7 +2,7 @@
 
 import argparse
 from functools import partial
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import msgspec
 
@@ -18,6 +18,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(field.name, metavar=field.name.upper(), help=meta.description)
         elif kind is bool:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=field.default, help=summary)
+        elif get_origin(kind) is tuple:
+            parser.add_argument(flag, action="append", type=partial(_convert, get_args(kind)[0]), help=meta.description)
         elif choices := [choice for part in get_args(kind) for choice in get_args(part) if isinstance(choice, str)]:
             parser.add_argument(flag, choices=choices, default=field.default, help=summary)
         else:
@@ -25,7 +27,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
-    return Settings(**{name: getattr(args, name) for name in Settings.__struct_fields__})
+    given = {name: value for name in Settings.__struct_fields__ if (value := getattr(args, name)) is not None}
+    return msgspec.convert(given, Settings)
 
 
 def _convert(kind: Any, text: str) -> Any:

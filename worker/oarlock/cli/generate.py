@@ -13,7 +13,7 @@ from oarlock.launch.server import run_server
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
-    parser.set_defaults(port=0, max_streams=1)
+    parser.set_defaults(port=0, max_streams=1, drain_seconds=0.0)
     parser.add_argument("prompt", metavar="PROMPT", help="a user's message, where the model has a chat template")
     parser.add_argument("--raw", action="store_true", help="continue PROMPT as it is, without the chat template")
     parser.add_argument("--max-tokens", type=int, help="by default, up to the end of the context")

@@ -11,6 +11,9 @@ from oarlock.core.errors import OarlockError
 _COMMANDS = {
     "serve": ("oarlock.cli.serve", "Serve a model over gRPC."),
     "generate": ("oarlock.cli.generate", "Start a server, stream one answer and stop."),
+    "plan": ("oarlock.cli.plan", "Show the kernels and memory that a model would get, without a GPU."),
+    "status": ("oarlock.cli.status", "Show a server's replicas, ranks, memory and load."),
+    "host": ("oarlock.cli.host", "Start or join a Ray cluster, and stay in it until stopped."),
     "bench": ("oarlock.bench.command", "Time a model through the gRPC client."),
 }
 _INTERRUPTED = 130

@@ -1,3 +1,4 @@
+import os
 from collections.abc import AsyncGenerator
 from typing import Self, Unpack
 
@@ -21,13 +22,13 @@ class AsyncClient:
     async def generate(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Generation:
-        request = build_request(pb.GenerateRequest, prompt, options)
+        request = build_request(pb.GenerateRequest, prompt=prompt, **options)
         return read_generation(await self._stub.Generate(request, timeout=timeout))
 
     async def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[Completion, None]:
-        call = self._stub.Stream(build_request(pb.GenerateRequest, prompt, options), timeout=timeout)
+        call = self._stub.Stream(build_request(pb.GenerateRequest, prompt=prompt, **options), timeout=timeout)
         try:
             async for message in call:
                 yield read_completion(message)
@@ -37,11 +38,24 @@ class AsyncClient:
     async def score(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Score:
-        return read_score(await self._stub.Score(build_request(pb.ScoreRequest, prompt, options), timeout=timeout))
+        return read_score(
+            await self._stub.Score(build_request(pb.ScoreRequest, prompt=prompt, **options), timeout=timeout)
+        )
 
     async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
         info: pb.ModelInfo = await self._stub.GetModelInfo(pb.ModelInfoRequest(), timeout=timeout)
         return info
+
+    async def status(self, *, timeout: float | None = None) -> pb.Status:
+        status: pb.Status = await self._stub.GetStatus(pb.StatusRequest(), timeout=timeout)
+        return status
+
+    async def load_adapter(self, name: str, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        request = build_request(pb.LoadAdapterRequest, name=name, path=os.fspath(path))
+        await self._stub.LoadAdapter(request, timeout=timeout)
+
+    async def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        await self._stub.UnloadAdapter(build_request(pb.UnloadAdapterRequest, name=name), timeout=timeout)
 
     async def close(self) -> None:
         await self._channel.close(None)

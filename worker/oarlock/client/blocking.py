@@ -1,3 +1,4 @@
+import os
 from collections.abc import Generator
 from typing import Self, Unpack
 
@@ -21,13 +22,15 @@ class Client:
     def generate(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Generation:
-        return read_generation(self._stub.Generate(build_request(pb.GenerateRequest, prompt, options), timeout=timeout))
+        return read_generation(
+            self._stub.Generate(build_request(pb.GenerateRequest, prompt=prompt, **options), timeout=timeout)
+        )
 
     def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
     ) -> Generator[Completion, None, None]:
         """The call starts with the iteration. Closing or dropping the iterator cancels it."""
-        call = self._stub.Stream(build_request(pb.GenerateRequest, prompt, options), timeout=timeout)
+        call = self._stub.Stream(build_request(pb.GenerateRequest, prompt=prompt, **options), timeout=timeout)
         try:
             yield from map(read_completion, call)
         finally:
@@ -36,11 +39,22 @@ class Client:
     def score(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[ScoreOptions]
     ) -> Score:
-        return read_score(self._stub.Score(build_request(pb.ScoreRequest, prompt, options), timeout=timeout))
+        return read_score(self._stub.Score(build_request(pb.ScoreRequest, prompt=prompt, **options), timeout=timeout))
 
     def model_info(self, *, timeout: float | None = None) -> pb.ModelInfo:
         info: pb.ModelInfo = self._stub.GetModelInfo(pb.ModelInfoRequest(), timeout=timeout)
         return info
+
+    def status(self, *, timeout: float | None = None) -> pb.Status:
+        status: pb.Status = self._stub.GetStatus(pb.StatusRequest(), timeout=timeout)
+        return status
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        """`path` is on the server, under its --lora-folder. An adapter that has this name is replaced."""
+        self._stub.LoadAdapter(build_request(pb.LoadAdapterRequest, name=name, path=os.fspath(path)), timeout=timeout)
+
+    def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        self._stub.UnloadAdapter(build_request(pb.UnloadAdapterRequest, name=name), timeout=timeout)
 
     def close(self) -> None:
         self._channel.close()

@@ -15,6 +15,7 @@ class ScoreOptions(TypedDict, total=False):
     token_ids: Sequence[int] | None
     messages: Sequence[Mapping[str, str]] | None
     logprobs: int | None
+    adapter: str | None
 
 
 class GenerateOptions(ScoreOptions, total=False):
@@ -44,9 +45,9 @@ class InvalidRequest(grpc.RpcError, ValueError):
         return str(self)
 
 
-def build_request(kind: type[MessageT], prompt: str | None, options: Mapping[str, Any]) -> MessageT:
+def build_request(kind: type[MessageT], /, **fields: Any) -> MessageT:
     request = kind()
-    for name, value in {"prompt": prompt, **options}.items():
+    for name, value in fields.items():
         field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
         try:
             request.MergeFrom(kind(**field))  # One at a time, since protobuf's errors do not name the field.

@@ -11,6 +11,7 @@ import selectors
 import socket
 import struct
 import time
+from contextlib import closing, suppress
 from typing import Any, Self
 
 from msgspec import msgpack
@@ -70,14 +71,17 @@ class Channel:
 
     @classmethod
     def connect(cls, address: Address, secret: bytes, receives: Any) -> Self:
-        connection = socket.create_connection(address)
-        connection.sendall(_proof(secret))
+        try:
+            connection = socket.create_connection(address)
+            connection.sendall(_proof(secret))
+        except ConnectionError as error:
+            raise ChannelClosed from error
         return cls(connection, receives)
 
     def send(self, message: object) -> None:
         try:
             self._socket.sendall(_frame(message))
-        except ConnectionError as error:
+        except OSError as error:
             raise ChannelClosed from error
 
     def receive(self, wait: bool) -> list[Any]:
@@ -89,7 +93,7 @@ class Channel:
                 count = self._socket.recv_into(self._buffer, _READ_BYTES, flags)
             except BlockingIOError:
                 return messages
-            except ConnectionError:
+            except OSError:
                 count = 0
             if not count and not messages:
                 raise ChannelClosed
@@ -98,6 +102,8 @@ class Channel:
                 return messages
 
     def close(self) -> None:
+        with suppress(OSError):  # Closing alone tells the peer nothing while another thread is receiving.
+            self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
 
@@ -157,47 +163,58 @@ class AsyncChannel:
         if not self._writer.is_closing():
             self._writer.write(_frame(message))
 
+    async def drain(self) -> None:
+        """Waits until little is queued. It always lets other tasks run."""
+        await asyncio.sleep(0)
+        if self._writer.is_closing():
+            raise ChannelClosed
+        try:
+            await self._writer.drain()
+        except OSError as error:
+            raise ChannelClosed from error
+
     async def receive(self) -> list[Any]:
         """Every complete message so far, and at least one."""
         try:
             while data := await self._reader.read(_READ_BYTES):
                 if messages := self._frames.feed(data):
                     return messages
-        except ConnectionError as error:
+        except OSError as error:
             raise ChannelClosed from error
         raise ChannelClosed
 
     def close(self) -> None:
-        self._writer.close()
+        self._writer.transport.abort()  # A stopped peer would never take what is queued.
 
 
 class AsyncListener:
-    """Accepts one asyncio channel."""
+    """Accepts asyncio channels."""
 
     def __init__(self, secret: bytes, host: str = "127.0.0.1") -> None:
         self._proof = _proof(secret)
         self._socket = socket.create_server((host, 0))
+        self._proven: asyncio.Queue[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = asyncio.Queue()
+        self._greeter = asyncio.create_task(self._greet_all())
+        self._greeter.add_done_callback(lambda _: self._socket.close())
         self.address: Address = self._socket.getsockname()
 
     async def accept(self, receives: Any) -> AsyncChannel:
-        """Waits for a peer that knows the secret, then stops listening."""
-        accepted: asyncio.Future[AsyncChannel] = asyncio.get_running_loop().create_future()
-
-        async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            try:
-                proof = await asyncio.wait_for(reader.readexactly(len(self._proof)), _PROOF_SECONDS)
-            except (OSError, EOFError):
-                proof = b""
-            if hmac.compare_digest(proof, self._proof) and not accepted.done():
-                accepted.set_result(AsyncChannel(reader, writer, receives))
-            else:
-                writer.close()
-
-        server = await asyncio.start_server(greet, sock=self._socket, limit=_READ_BYTES)
-        try:
-            return await accepted
-        finally:
-            server.close()
+        """The next peer that knows the secret."""
+        return AsyncChannel(*await self._proven.get(), receives)
 
     def close(self) -> None:
-        self._socket.close()
+        self._greeter.cancel()
+
+    async def _greet_all(self) -> None:
+        with closing(await asyncio.start_server(self._greet, sock=self._socket, limit=_READ_BYTES)):
+            await asyncio.Event().wait()
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            proof = await asyncio.wait_for(reader.readexactly(len(self._proof)), _PROOF_SECONDS)
+        except (OSError, EOFError):
+            proof = b""
+        if hmac.compare_digest(proof, self._proof):
+            self._proven.put_nowait((reader, writer))
+        else:
+            writer.close()

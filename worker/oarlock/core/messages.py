@@ -1,12 +1,24 @@
-"""What the driver and rank 0 of a replica send each other."""
+"""What the driver and a replica send each other.
+
+Requests and outputs travel on rank 0's channel. Every rank also has a control channel, which its steps never wait for.
+"""
 
 from msgspec import Struct
 
 from oarlock.core.requests import Output, Request
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PULSE_SECONDS = 0.5
+
 
 class Cancel(Struct, frozen=True, tag=True):
     """Drop a request. Outputs already on their way may still arrive; an unknown id is ignored."""
+
+    id: int
+
+
+class DropAdapter(Struct, frozen=True, tag=True):
+    """It follows the adapter's last request, and rank 0 passes it on after that request's last plan."""
 
     id: int
 
@@ -33,5 +45,40 @@ class Outputs(Struct, frozen=True, tag=True):
     used_pages: int  # Held by requests: neither free nor evictable.
 
 
-ToReplica = Request | Cancel
+class AdapterPiece(Struct, frozen=True, tag=True):
+    """The next bytes of an ADAPTER_WEIGHTS file. One large message would stall the streams at both ends."""
+
+    data: bytes
+
+
+class ReadAdapter(Struct, frozen=True, tag=True):
+    """Read the pieces since the previous adapter, and keep the result until it is dropped."""
+
+    id: int
+    config: str  # The text of ADAPTER_CONFIG.
+
+
+class AdapterRead(Struct, frozen=True, tag=True):
+    error: str | None
+
+
+class RankStatus(Struct, frozen=True):
+    rank: int
+    host: str
+    pid: int
+    device: str
+    used_bytes: int = 0  # This and the next are of the device's memory, once the rank has loaded.
+    total_bytes: int = 0
+
+
+class Pulse(Struct, frozen=True, tag=True):
+    """Sent every PULSE_SECONDS."""
+
+    status: RankStatus
+    odometer: int  # It stands still only while the rank is idle or stuck.
+
+
+ToReplica = Request | Cancel | DropAdapter
 ToDriver = Progress | Ready | Outputs
+ToControl = AdapterPiece | ReadAdapter
+FromControl = Pulse | AdapterRead

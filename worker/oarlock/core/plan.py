@@ -44,12 +44,20 @@ class Row(Struct, frozen=True, array_like=True):
     logits: int
 
 
-class StepPlan(Struct, frozen=True, array_like=True):
-    """Applied in the order of its fields. A slot has at most one row."""
+class AdapterLoad(Struct, frozen=True, array_like=True):
+    """Overwrites a slot of the adapter pool with an adapter that every rank has read."""
+
+    slot: int
+    adapter: int
+
+
+class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Adapters are loaded first, and the rest is applied in the order of its fields. A slot has at most one row."""
 
     admissions: list[Admission]
     grants: list[PageGrant]
     rows: list[Row]
+    adapter_loads: list[AdapterLoad] = []
 
 
 class StepResult(NamedTuple):

@@ -35,6 +35,8 @@ class Request(Struct, frozen=True, tag=True):
     sampling: Sampling = Sampling()
     stop_token_ids: frozenset[int] = frozenset()  # End-of-sequence ids included. The one that matches is output.
     score: bool = False
+    adapter: int | None = None  # Each load of an adapter has an id of its own.
+    output_ids: list[int] = []  # What another replica has already output. It counts toward max_tokens.
 
 
 class Output(Struct, array_like=True):

@@ -1,8 +1,11 @@
 """What an operator chooses, and what the launcher tells each rank."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+LOOPBACK = "127.0.0.1"
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Device = Literal["cuda", "cpu"]
@@ -10,6 +13,7 @@ RandomFormat = Literal[
     "bf16", "int4", "int4-zeros", "int4-act-order", "int8", "nf4", "affine4", "affine8",
     "fp8", "fp8-block", "fp8-e5m2", "mxfp4", "mxfp8", "nvfp4",
 ]  # fmt: skip
+NamedPath = Annotated[str, Meta(pattern="^[^=]+=.")]
 DecodeCopy = Literal["fp8", "fp8+int4", "int4"]
 
 
@@ -18,8 +22,9 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     model: Annotated[str, Meta(description="a checkpoint's folder, or its name on the Hugging Face hub")]
     gpus: Annotated[Count, Meta(description="the tensor-parallel size; CPU ranks with --device cpu")] = 1
+    replicas: Annotated[Count, Meta(description="how many groups of --gpus ranks serve behind this driver")] = 1
     device: Annotated[Device | None, Meta(description="by default cuda, where the machine has a GPU")] = None
-    host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = "127.0.0.1"
+    host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = LOOPBACK
     port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free port")] = 50051
     max_context: Annotated[Count | None, Meta(description="prompt and output tokens; by default the model's")] = None
     max_streams: Annotated[Count, Meta(description="how many requests run at once; the rest queue")] = 256
@@ -32,15 +37,32 @@ class Settings(Struct, frozen=True, kw_only=True):
     step_tokens: Annotated[Count, Meta(description="a step's budget; longer prompts are computed in chunks")] = 2048
     decode_weights: Annotated[DecodeCopy | None, Meta(description="decode from a smaller, lossy copy")] = None
     fp8_kv: Annotated[bool, Meta(description="keep keys and values in FP8, which is lossy")] = False
+    lora: Annotated[tuple[NamedPath, ...], Meta(description="NAME=PATH of a PEFT LoRA adapter; repeatable")] = ()
+    lora_folder: Annotated[str | None, Meta(description="clients may load and unload adapters from here")] = None
     max_adapters: Annotated[Count, Meta(description="how many LoRA adapters the GPU holds at once")] = 4
     max_lora_rank: Annotated[Count, Meta(description="the highest rank that an adapter may have")] = 64
+    ray_address: Annotated[str | None, Meta(description="HOST:PORT of a running Ray cluster's head, or auto")] = None
+    interface: Annotated[str | None, Meta(description="for NCCL between hosts; by default Ray's")] = None
+    hang_seconds: Annotated[float, Meta(ge=2, le=86400, description="a rank still for so long is replaced")] = 8.0
+    drain_seconds: Annotated[float, Meta(ge=0, le=86400, description="for open calls to end after SIGTERM")] = 20.0
     share_gpu: Annotated[bool, Meta(description="put every rank on one GPU, to test tensor parallelism")] = False
     random_weights: Annotated[RandomFormat | None, Meta(description="read no weights, for benchmarks")] = None
 
     @property
+    def startup_adapters(self) -> dict[str, Path]:
+        return {name: Path(path).expanduser() for name, _, path in (entry.partition("=") for entry in self.lora)}
+
+    @property
     def adapter_slots(self) -> int:
         """Zero where no adapter can ever be loaded, so that no memory is spent on them."""
-        return 0
+        return self.max_adapters if self.lora or self.lora_folder else 0
+
+
+class StoreSocket(Struct, frozen=True):
+    """Where rank 0 listens for the others to find each other, on a cluster whose hosts share no private folder."""
+
+    port: int
+    descriptor: int  # In rank 0's process.
 
 
 class RankConfig(Struct, frozen=True, kw_only=True):
@@ -50,6 +72,10 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     device: str  # "cpu" or "cuda:N"
     token_limit: int  # Ids from here up have a row in the head but none in the tokenizer, and are never output.
     driver_address: tuple[str, int]
+    control_address: tuple[str, int]
     secret: bytes  # Authenticates every channel of this replica.
     store_path: str  # A file, not yet there, through which the ranks find each other.
+    store_socket: StoreSocket | None = None  # In place of store_path.
+    leader_host: str = LOOPBACK  # Rank 0's address, where the replica spans hosts.
     kernel_cache: str
+    threads: int | None = None  # By default a share of the host's cores.

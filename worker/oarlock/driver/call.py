@@ -13,20 +13,22 @@ from oarlock.driver.detokenizer import Detokenizer
 from oarlock.driver.errors import CallError
 from oarlock.driver.intake import Job
 from oarlock.driver.pacer import Pacer
-from oarlock.driver.replica import Replica
+from oarlock.driver.router import Router
+from oarlock.driver.ticket import Ticket
 from oarlock.driver.tokenizer import TextEncoder
 
 
 class Call:
     """With a pacer it is a stream; without one it yields each choice whole. Its owner must close it."""
 
-    def __init__(self, job: Job, replica: Replica, encoder: TextEncoder | None, pacer: Pacer | None) -> None:
+    def __init__(self, job: Job, router: Router, encoder: TextEncoder | None, pacer: Pacer | None) -> None:
         self._job = job
-        self._replica = replica
+        self._router = router
         self._encoder = encoder
         self._pacer = pacer
         self._unread_limit = MAX_UNREAD_ENTRIES if pacer else MAX_REPLY_ENTRIES // len(job.requests)
-        self._choices: dict[int, Choice] = {}  # By request id.
+        self._choices: list[Choice] = []
+        self._tickets: list[Ticket] = []
         self._sendable: dict[Choice, None] = {}  # A set that keeps its order.
         self._wake = asyncio.Event()
         self._begun = False
@@ -46,8 +48,8 @@ class Call:
             if error:
                 raise error
 
-    def add(self, output: Output) -> None:
-        choice = self._choices[output.id]
+    def add(self, index: int, output: Output) -> None:
+        choice = self._choices[index]
         if output.finish == "non_finite":
             return self.fail(CallError(StatusCode.INTERNAL, "the model's logits were not finite"))
         if choice.unread >= self._unread_limit:
@@ -55,7 +57,7 @@ class Call:
             return self.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"{excess}: {choice.unread} entries are unsent"))
         choice.add(output)
         if choice.finish:
-            self._replica.cancel(output.id)  # After a stop string it is still running.
+            self._router.cancel(self._tickets[index])  # After a stop string it is still running.
             self._sendable[choice] = None
             self._wake.set()
         elif self._pacer and choice not in self._sendable:
@@ -64,8 +66,9 @@ class Call:
         if not self._begun:
             self._begun = True
             self._wake.set()  # The first token waits for no round.
-            for index in range(1, len(self._job.requests)):  # Only now can they find the prompt in the prefix cache.
-                self._submit(index)
+            for other in range(1, len(self._job.requests)):  # Only now can they find the prompt in the prefix cache.
+                if not self._error:
+                    self._submit(other)
 
     def fail(self, error: CallError) -> None:
         self._error = error
@@ -73,11 +76,12 @@ class Call:
         self.close()
 
     def close(self) -> None:
-        for request_id in self._choices:
-            self._replica.cancel(request_id)
+        while self._tickets:  # They point back here, and a cycle would wait for a full collection.
+            self._router.cancel(self._tickets.pop())
 
     def _submit(self, index: int) -> None:
         request, encoder = self._job.requests[index], self._encoder
         detokenizer = Detokenizer(encoder.tokenizer, encoder.special_ids, request.token_ids) if encoder else None
-        choice = Choice(index, len(request.token_ids), detokenizer, self._job.stops)
-        self._choices[self._replica.submit(request, self)] = choice
+        self._choices.append(Choice(index, len(request.token_ids), detokenizer, self._job.stops))
+        self._tickets.append(ticket := Ticket(request, self, index))
+        self._router.submit(ticket)

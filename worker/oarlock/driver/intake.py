@@ -34,7 +34,7 @@ class Intake:
         self._short_texts = ThreadPoolExecutor(2, "tokenize")
         self._long_texts = ThreadPoolExecutor(1, "tokenize-long")
 
-    async def generation(self, message: pb.GenerateRequest, capacity: int) -> Job:
+    async def generation(self, message: pb.GenerateRequest, capacity: int, adapter: int | None) -> Job:
         """`capacity` is the longest sequence that the replica can hold."""
         model = self._model
         choices = check_range("n", message.n, 1, limits.MAX_CHOICES) if message.HasField("n") else 1
@@ -53,14 +53,16 @@ class Intake:
             token_ids=token_ids,
             max_tokens=message.max_tokens or capacity - len(token_ids),
             stop_token_ids=frozenset(message.stop_token_ids).union(() if message.ignore_eos else model.eos_ids),
+            adapter=adapter,
         )
         seeds = (_choice_seed(sampling.seed, index) for index in range(choices))
         requests = [replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds]
         return Job(requests, message.stop[:] or model.defaults.stops)
 
-    async def scoring(self, message: pb.ScoreRequest, capacity: int) -> Job:
+    async def scoring(self, message: pb.ScoreRequest, capacity: int, adapter: int | None) -> Job:
         sampling = Sampling(logprobs=self._logprobs(message) or 0)
-        return Job([Request(0, await self._token_ids(message, 0, capacity), sampling=sampling, score=True)], [])
+        token_ids = await self._token_ids(message, 0, capacity)
+        return Job([Request(0, token_ids, sampling=sampling, score=True, adapter=adapter)], [])
 
     def close(self) -> None:
         for threads in (self._short_texts, self._long_texts):

@@ -1,28 +1,24 @@
-"""The gRPC server around one replica."""
+"""The gRPC server in front of the replicas."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
-from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
-from oarlock.api import generation_pb2 as pb
 from oarlock.api.generation_pb2_grpc import add_GenerationServicer_to_server
 from oarlock.api.limits import MAX_OPEN_CALLS, MESSAGE_SIZE_OPTIONS
-from oarlock.comm.channel import ChannelClosed
 from oarlock.core.errors import StartupError
-from oarlock.core.messages import Progress
+from oarlock.driver.errors import CallError
+from oarlock.driver.fleet import SERVICE_NAME, Fleet
 from oarlock.driver.intake import Intake
 from oarlock.driver.model import ServedModel
-from oarlock.driver.replica import Replica
 from oarlock.driver.service import GenerationService
 
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Generation"].full_name
-
+_DRAIN_POLL_SECONDS = 0.05
 _STOP_SECONDS = 1.0  # For the last statuses to reach their clients.
 _OPTIONS = [
     *MESSAGE_SIZE_OPTIONS,
@@ -38,44 +34,35 @@ _OPTIONS = [
 @dataclass(frozen=True, slots=True)
 class Driver:
     address: str  # HOST:PORT
-    replica: Replica
-    serving: asyncio.Event  # Set once the replica is ready and health says so.
-    relay: asyncio.Task[None]  # Ends when the replica's channel closes. Cancelling it closes the channel.
+    fleet: Fleet
+    service: GenerationService
+
+    async def drain(self, seconds: float) -> None:
+        """Refuses new calls, and waits up to `seconds` for the open ones."""
+        await self.fleet.refuse_calls()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.service.open_calls:
+                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
 
 @asynccontextmanager
-async def open_driver(model: ServedModel, on_progress: Callable[[Progress], None]) -> AsyncIterator[Driver]:
-    """Listens at once. Health is SERVING from when the replica is ready until its channel closes."""
+async def open_driver(model: ServedModel) -> AsyncIterator[Driver]:
+    """Listens at once, and takes calls from when its fleet opens. Leave it after the replicas have been let go."""
     server = grpc.aio.server(options=_OPTIONS)
     address = _bind(server, model.settings.host, model.settings.port)
-    replica, intake, status, serving = Replica(), Intake(model), health.aio.HealthServicer(), asyncio.Event()
-    add_GenerationServicer_to_server(GenerationService(model, intake, replica), server)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    fleet, intake = Fleet(model.settings), Intake(model)
+    service = GenerationService(model, intake, fleet)
+    add_GenerationServicer_to_server(service, server)
+    health_pb2_grpc.add_HealthServicer_to_server(fleet.health, server)
     reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-
-    async def report(state: int) -> None:
-        for name in (health.OVERALL_HEALTH, SERVICE_NAME):
-            await status.set(name, state)
-
-    async def relay() -> None:
-        try:
-            await replica.connect(on_progress)
-            await report(HealthCheckResponse.SERVING)
-            serving.set()
-            await replica.relay()
-        except ChannelClosed:
-            pass
-        finally:
-            replica.close()
-            await report(HealthCheckResponse.NOT_SERVING)
-
-    await report(HealthCheckResponse.NOT_SERVING)
+    await fleet.report_health()
     await server.start()
-    driver = Driver(address, replica, serving, asyncio.create_task(relay()))
     try:
-        yield driver
+        yield Driver(address, fleet, service)
     finally:
-        driver.relay.cancel()
+        await fleet.refuse_calls()
+        fleet.router.fail_waiting(CallError(grpc.StatusCode.UNAVAILABLE, "the model has stopped"))
         await server.stop(_STOP_SECONDS)
         intake.close()
 

@@ -4,24 +4,37 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from oarlock.comm.channel import Channel
-from oarlock.core.messages import Cancel, Outputs
+from oarlock.core.messages import Cancel, DropAdapter, Outputs
+from oarlock.core.plan import StepPlan
+from oarlock.core.requests import Request
+from oarlock.engine.control import Control
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
 
+ToFollower = StepPlan | DropAdapter
 
-def lead(driver: Channel, followers: Sequence[Channel], scheduler: Scheduler, runner: Runner) -> NoReturn:
+
+def lead(
+    driver: Channel, followers: Sequence[Channel], scheduler: Scheduler, runner: Runner, control: Control
+) -> NoReturn:
     """Until a channel closes."""
+
+    def order(message: ToFollower) -> None:
+        for follower in followers:
+            follower.send(message)
+        _carry_out(message, runner, control)
+
     while True:
         for message in driver.receive(wait=scheduler.idle):
-            if isinstance(message, Cancel):
+            if isinstance(message, Request):
+                scheduler.submit(message)
+            elif isinstance(message, Cancel):
                 scheduler.cancel(message.id)
             else:
-                scheduler.submit(message)
+                order(message)
         plan = scheduler.plan()
         if plan is not None:
-            for follower in followers:
-                follower.send(plan)
-            runner.launch(plan)
+            order(plan)
         outputs = []
         if runner.steps_in_flight == STEPS_IN_FLIGHT or (plan is None and runner.steps_in_flight):
             outputs = scheduler.commit(runner.collect())
@@ -29,10 +42,20 @@ def lead(driver: Channel, followers: Sequence[Channel], scheduler: Scheduler, ru
             driver.send(Outputs(outputs, scheduler.used_pages))
 
 
-def follow(leader: Channel, runner: Runner) -> NoReturn:
+def follow(leader: Channel, runner: Runner, control: Control) -> NoReturn:
     """Until the channel closes."""
     while True:
-        for plan in leader.receive(wait=True):
+        for message in leader.receive(wait=True):
             if runner.steps_in_flight == STEPS_IN_FLIGHT:
                 runner.collect()
-            runner.launch(plan)
+            _carry_out(message, runner, control)
+
+
+def _carry_out(message: ToFollower, runner: Runner, control: Control) -> None:
+    if isinstance(message, DropAdapter):
+        control.adapters.pop(message.id, None)  # A broken one was never kept.
+        return
+    for load in message.adapter_loads:
+        runner.load_adapter(load.slot, control.adapters[load.adapter])
+    runner.launch(message)
+    control.steps += 1

@@ -3,26 +3,29 @@
 import gc
 from contextlib import ExitStack, closing, suppress
 
+import psutil
 import torch
 from msgspec.structs import replace
+from torch._C._distributed_c10d import Store, TCPStore
 
 from oarlock.comm.channel import Channel, ChannelClosed, Listener
 from oarlock.comm.collectives import Collectives
 from oarlock.core.errors import StartupError
 from oarlock.core.messages import Progress, ToReplica
-from oarlock.core.plan import PAGE_TOKENS, StepPlan
+from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import RankConfig
 from oarlock.core.sharding import Shard
 from oarlock.core.spec import ModelSpec
+from oarlock.engine.control import Control
 from oarlock.engine.loading import load_model, start_runner
-from oarlock.engine.loop import follow, lead
+from oarlock.engine.loop import ToFollower, follow, lead
 from oarlock.scheduler.scheduler import Scheduler
 
 _CONNECT_SECONDS = 60
 _ATTENTION_SLOWDOWN = 2.5  # Prefill attention reaches this much less of the GPU's arithmetic than the products do.
 
 
-def run_rank(config: RankConfig) -> None:
+def run_rank(config: RankConfig, control: Control) -> None:
     """Returns when the driver, or the leader, closes its channel."""
     device = torch.device(config.device)
     with torch.inference_mode(), suppress(ChannelClosed), ExitStack() as stack:
@@ -30,11 +33,20 @@ def run_rank(config: RankConfig) -> None:
             torch.cuda.set_device(device)
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
-        _serve(config, Collectives(Shard(config.rank, config.settings.gpus), device, config.store_path), stack)
+        collectives = Collectives(Shard(config.rank, config.settings.gpus), device, _store(config))
+        _serve(config, control, collectives, stack)
 
 
-def _serve(config: RankConfig, collectives: Collectives, stack: ExitStack) -> None:
-    # A failing rank leaves its channels open: the launcher then reports its error, and not that of a peer.
+def _store(config: RankConfig) -> Store | str:
+    if not (bound := config.store_socket):
+        return config.store_path
+    leads = config.rank == 0
+    descriptor = bound.descriptor if leads else None
+    return TCPStore(config.leader_host, bound.port, config.settings.gpus, leads, master_listen_fd=descriptor)
+
+
+def _serve(config: RankConfig, control: Control, collectives: Collectives, stack: ExitStack) -> None:
+    # A failing rank leaves these channels open: the launcher then reports its error, and not that of a peer.
     upstream, followers = _connect(config, collectives)
 
     def report(progress: Progress) -> None:
@@ -49,24 +61,38 @@ def _serve(config: RankConfig, collectives: Collectives, stack: ExitStack) -> No
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{config.device} has too little free memory for this model: {error}") from error
     gc.freeze()  # A full collection over torch's objects would stall every stream.
+    control.report_memory(*_memory(torch.device(config.device)))
     if config.rank > 0:
-        follow(upstream, runner)
+        follow(upstream, runner, control)
     limits = replace(decoder.context.backend.state.limits, max_context=ready.max_context)
     scheduler = Scheduler(
-        limits, ready.kv_tokens // PAGE_TOKENS, config.settings.prefix_cache, _context_per_token(spec)
+        limits,
+        ready.kv_tokens // PAGE_TOKENS,
+        config.settings.prefix_cache,
+        _context_per_token(spec),
+        config.settings.adapter_slots,
+        spec.long_rope_after,
     )
     upstream.send(ready)
-    lead(upstream, followers, scheduler, runner)
+    lead(upstream, followers, scheduler, runner, control)
 
 
 def _connect(config: RankConfig, collectives: Collectives) -> tuple[Channel, list[Channel]]:
     """The channel that this rank takes orders from, and those it gives orders to."""
     if config.rank > 0:
-        return Channel.connect(("127.0.0.1", collectives.exchange(0)[0]), config.secret, StepPlan), []
-    with closing(Listener(config.secret)) as listener:
+        return Channel.connect((config.leader_host, collectives.exchange(0)[0]), config.secret, ToFollower), []
+    with closing(Listener(config.secret, config.leader_host)) as listener:
         collectives.exchange(listener.address[1])
         followers = [listener.accept(None, _CONNECT_SECONDS) for _ in range(1, config.settings.gpus)]
     return Channel.connect(config.driver_address, config.secret, ToReplica), followers
+
+
+def _memory(device: torch.device) -> tuple[int, int]:
+    """Bytes in use, and in all."""
+    if device.type == "cpu":
+        return psutil.Process().memory_info().rss, psutil.virtual_memory().total
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free, total
 
 
 def _context_per_token(spec: ModelSpec) -> float:

@@ -1,29 +1,49 @@
 """The Ray actor that is one rank."""
 
 import os
+import socket
 import traceback
+from contextlib import closing
+from typing import NamedTuple
 
+import psutil
 import ray
 
 from oarlock.comm.channel import ChannelClosed
-from oarlock.core.errors import OarlockError
-from oarlock.core.settings import RankConfig
+from oarlock.core.errors import OarlockError, StartupError
+from oarlock.core.settings import LOOPBACK, RankConfig, StoreSocket
+from oarlock.engine.control import Control
 from oarlock.launch.failure import Evidence, Failure
 
 
+class Seat(NamedTuple):
+    """Where Ray has put an actor."""
+
+    host: str  # Its node's address in the cluster.
+    gpu: int | None  # A CUDA index.
+
+
 class Rank:
-    def gpu(self) -> int:
-        """The CUDA index of the GPU that Ray gave this actor. Ray names it as CUDA_VISIBLE_DEVICES does."""
-        [name] = ray.get_gpu_ids()
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return visible.split(",").index(str(name)) if visible else int(name)
+    def seat(self) -> Seat:
+        gpu = None
+        for name in ray.get_gpu_ids():  # Ray names a GPU as CUDA_VISIBLE_DEVICES does.
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpu = visible.split(",").index(str(name)) if visible else int(name)
+        return Seat(ray.util.get_node_ip_address(), gpu)
 
-    def run(self, config: RankConfig, environment: dict[str, str]) -> Failure | None:
-        os.environ.update(environment)
+    def bind_store(self, host: str) -> StoreSocket:
+        """Left to itself, torch's store would listen on every interface."""
+        listener = socket.create_server((host, 0))
+        return StoreSocket(listener.getsockname()[1], listener.detach())
+
+    def run(self, config: RankConfig, neighbours: int) -> Failure | None:
+        """`neighbours` is how many ranks, this one included, may share its host's cores."""
         try:
-            from oarlock.engine.rank import run_rank  # Only now: torch reads the environment as it is imported.
+            with closing(Control(config)) as control:
+                os.environ.update(_environment(config, neighbours))
+                from oarlock.engine.rank import run_rank  # Only now: torch reads the environment as it is imported.
 
-            run_rank(config)
+                run_rank(config, control)
         except OarlockError as error:
             return Failure(Evidence.EXPLAINED, str(error))
         except ChannelClosed:
@@ -31,3 +51,26 @@ class Rank:
         except Exception:
             return Failure(Evidence.RAISED, f"rank {config.rank} failed:\n{traceback.format_exc().rstrip()}")
         return None
+
+
+def _environment(config: RankConfig, neighbours: int) -> dict[str, str]:
+    settings, spans_hosts = config.settings, config.leader_host != LOOPBACK
+    interface = _interface(settings.interface) if spans_hosts else "lo"
+    environment = {
+        "OMP_NUM_THREADS": str(config.threads or max(len(os.sched_getaffinity(0)) // neighbours, 1)),
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": f"={interface}",  # Without the sign, a name is a prefix.
+    }
+    if not spans_hosts:
+        environment["NCCL_IB_DISABLE"] = "1"
+    if settings.share_gpu:
+        environment["NCCL_HOSTID"] = f"rank{config.rank}"  # NCCL refuses two ranks on one GPU of one host.
+    return environment
+
+
+def _interface(named: str | None) -> str:
+    host = ray.util.get_node_ip_address()
+    for name, addresses in psutil.net_if_addrs().items():
+        if name == named or (not named and any(each.address == host for each in addresses)):
+            return name
+    raise StartupError(f"the host {host} has no interface {named or 'with that address; name one with --interface'}")

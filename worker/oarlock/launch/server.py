@@ -6,7 +6,6 @@ import logging
 import signal
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +13,14 @@ import uvloop
 
 from oarlock.checkpoint.config import read_spec
 from oarlock.checkpoint.locate import locate
-from oarlock.core.errors import OarlockError, StartupError
+from oarlock.core.errors import StartupError
+from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Settings
 from oarlock.core.sharding import check_rank_count
+from oarlock.core.tasks import race
 from oarlock.driver.model import ServedModel, read_model
 from oarlock.driver.server import open_driver
-from oarlock.launch.cluster import embedded_ray
-from oarlock.launch.progress import ProgressBars
+from oarlock.launch.cluster import Cluster, embedded_ray, joined_ray
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +30,30 @@ Use = Callable[[str], Awaitable[None]]  # Gets HOST:PORT when the server is read
 
 
 def run_server(settings: Settings, use: Use) -> None:
-    """Serves on an embedded Ray. Once that is up, SIGINT and SIGTERM end it with KeyboardInterrupt."""
+    """Once Ray is up, SIGINT ends it with KeyboardInterrupt, and so does SIGTERM after the open calls."""
+
+    async def serve_until_terminated(model: ServedModel, cluster: Cluster) -> bool:
+        terminated = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)  # In place of Ray's handler.
+        await serve(model, cluster, use, terminated)
+        return terminated.is_set()
+
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # An import can swallow KeyboardInterrupt, and the reaper cleans up.
     read = check_model(settings)
+    ray = joined_ray(settings.ray_address) if settings.ray_address else embedded_ray(settings.gpus * settings.replicas)
     with ThreadPoolExecutor(1) as thread:
         model = thread.submit(read)  # A large tokenizer takes a second, which Ray's start hides.
-        with embedded_ray(settings.gpus) as scratch:
+        with ray as cluster:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # In place of Ray's handler.
             gc.freeze()
             gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
-            uvloop.run(serve(model.result(), scratch, use))
+            if uvloop.run(serve_until_terminated(model.result(), cluster)):
+                raise KeyboardInterrupt
 
 
 def check_model(settings: Settings) -> Callable[[], ServedModel]:
     """Finds the checkpoint and makes the quick checks. Returns the slower rest of reading it."""
+    _check_adapters(settings)
     folder = locate(settings.model, settings.revision)
     spec = read_spec(folder)
     check_rank_count(spec, settings.gpus)
@@ -53,30 +62,35 @@ def check_model(settings: Settings) -> Callable[[], ServedModel]:
     return partial(read_model, settings, folder, spec)
 
 
-async def serve(model: ServedModel, scratch: Path, use: Use) -> None:
-    """Serves on the Ray cluster that this process has joined. If a rank fails, raises with its reason."""
-    from oarlock.launch.group import RankGroup  # It imports Ray, which embedded_ray must be the first to do.
+async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.Event | None = None) -> None:
+    """Serves until `use` returns, or `drain` is set and the open calls have ended."""
+    from oarlock.launch.supervisor import supervise  # It imports Ray, which launch.cluster must be the first to do.
 
     async def use_when_ready() -> None:
-        await driver.serving.wait()
-        bars.close()
-        if (context := driver.replica.require_ready().max_context) < model.context:
+        await driver.fleet.open()
+        if (context := driver.fleet.require_open().max_context) < model.context:
             log.warning("The context is cut from %d to %d tokens, which is what fits", model.context, context)
         if not model.encoder:
             log.warning("%s has no tokenizer.json, so it is served by token ids", model.settings.model)
         await use(driver.address)
 
-    with closing(ProgressBars()) as bars:
-        async with RankGroup(model.settings) as ranks, open_driver(model, bars.show) as driver:
-            await ranks.place()
-            log.info("Loading %s on %s", model.settings.model, ", ".join(ranks.devices))
-            ranks.start(model, driver.replica, scratch)
-            work, watched = asyncio.create_task(use_when_ready()), [driver.relay, *ranks.runs]
-            try:
-                await asyncio.wait([work, *watched], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                work.cancel()
-            if not any(task.done() for task in watched):
-                return work.result()
-            driver.relay.cancel()  # Open calls need not wait for the reason.
-            raise OarlockError(await ranks.explain_failure())
+    async def drain_when_told() -> None:
+        await (drain or asyncio.Event()).wait()
+        log.info("Stopping, with %d calls to finish", driver.service.open_calls)
+        await driver.drain(model.settings.drain_seconds)
+
+    async with open_driver(model) as driver:
+        supervisors = (supervise(post, driver.fleet, model, cluster) for post in driver.fleet.posts)
+        await race(use_when_ready(), drain_when_told(), *supervisors)
+
+
+def _check_adapters(settings: Settings) -> None:
+    """Their contents are checked only once the model has loaded."""
+    if len(settings.startup_adapters) < len(settings.lora):
+        raise StartupError("--lora gives one name twice")
+    for name, path in settings.startup_adapters.items():
+        for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+            if not (path / file).is_file():
+                raise StartupError(f"--lora {name}={path}: the folder has no {file}")
+    if settings.lora_folder and not Path(settings.lora_folder).is_dir():
+        raise StartupError(f"--lora-folder {settings.lora_folder} is not a folder")

@@ -7,8 +7,19 @@ host frees may go to the very next plan; what an earlier plan still computes for
 from collections import deque
 from typing import NamedTuple
 
-from oarlock.core.plan import CONTINUE, PAGE_TOKENS, Admission, PageGrant, Row, StepLimits, StepPlan, StepResult
+from oarlock.core.plan import (
+    CONTINUE,
+    NO_ADAPTER,
+    PAGE_TOKENS,
+    Admission,
+    PageGrant,
+    Row,
+    StepLimits,
+    StepPlan,
+    StepResult,
+)
 from oarlock.core.requests import Output, Request
+from oarlock.scheduler.adapter_slots import AdapterSlots
 from oarlock.scheduler.budget import PrefillBudget
 from oarlock.scheduler.pages import PagePool
 from oarlock.scheduler.sequence import NO_SLOT, Sequence, page_count
@@ -24,15 +35,25 @@ class _Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: StepLimits, pages: int, prefix_cache: bool, context_per_token: float) -> None:
+    def __init__(
+        self,
+        limits: StepLimits,
+        pages: int,
+        prefix_cache: bool,
+        context_per_token: float,
+        adapter_slots: int = 0,
+        long_rope_after: int | None = None,
+    ) -> None:
         self._limits = limits
+        self._adapter_slots = AdapterSlots(adapter_slots)
+        self._long_rope_after = long_rope_after
         self._prefix_cache = prefix_cache
         self._context_per_token = context_per_token
         self._pool = PagePool(pages)
         self._free_slots = list(reversed(range(limits.slots)))
         self._decode_rows = [Row(slot, CONTINUE, 1, 1) for slot in range(limits.slots)]
         self._sequences: dict[int, Sequence] = {}
-        # Both oldest first, and every running sequence is older than every waiting one.
+        # Both in order of admission. A preempted sequence goes to the head of the queue.
         self._running: list[Sequence] = []
         self._waiting: deque[Sequence] = deque()
         self._prefilling: Sequence | None = None  # The youngest running one, until its last chunk is planned.
@@ -85,23 +106,26 @@ class Scheduler:
         return outputs
 
     def _plan_decodes(self, plan: StepPlan) -> list[Sequence]:
-        decodes = []
+        decodes, outgrown = [], []
         for sequence in self._running:  # Preemption shortens this list from its end, which the loop allows.
-            if sequence is self._prefilling or sequence.planned == sequence.end:
+            if sequence is self._prefilling:
                 continue
-            if sequence.planned % PAGE_TOKENS or self._grow(sequence, plan):
+            if sequence.planned == sequence.reach:
+                if sequence.reach < sequence.end and sequence.reach < len(sequence.tokens):
+                    outgrown.append(sequence)
+            elif sequence.planned % PAGE_TOKENS or self._grow(sequence, plan):
                 sequence.planned += 1
                 decodes.append(sequence)
                 plan.rows.append(self._decode_rows[sequence.slot])
+        for sequence in reversed(outgrown):  # The long RoPE frequencies apply from its first position on.
+            self._preempt(sequence)
         return decodes
 
     def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Grants one more page, unless the sequence is itself preempted for want of it."""
         while not self._pool.available:
             youngest = self._running[-1]
-            self._release(youngest)
-            youngest.resume_after = self._committed + len(self._uncommitted)
-            self._waiting.appendleft(youngest)
+            self._preempt(youngest)
             if youngest is sequence:
                 return False
         held = len(sequence.pages)
@@ -109,6 +133,11 @@ class Scheduler:
         plan.grants.append(PageGrant(sequence.slot, held, pages))
         sequence.pages += pages
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        sequence.resume_after = self._committed + len(self._uncommitted)
+        self._waiting.appendleft(sequence)
 
     def _plan_prefill(self, plan: StepPlan) -> list[tuple[Sequence, Row]]:
         budget = PrefillBudget(self._limits, self._context_per_token, len(plan.rows))
@@ -136,6 +165,10 @@ class Scheduler:
         request = sequence.request
         if sequence.resume_after > self._committed:
             return None
+        if request.adapter is not None and not self._adapter_slots.has_room(request.adapter, self._adapters_in_use()):
+            return None
+        if self._long_rope_after:
+            sequence.choose_rope(self._long_rope_after)
         cached = self._pool.match(sequence.prefix_digests()) if self._prefix_cache and not request.score else []
         start, total = len(cached) * PAGE_TOKENS, page_count(sequence.prefill_end)
         if not budget.fit(start, request.score):
@@ -145,14 +178,28 @@ class Scheduler:
         if pages is None:
             self._short_of_pages = True
             return None
+        adapter_slot = NO_ADAPTER
+        if request.adapter is not None:
+            adapter_slot = self._adapter_slots.claim(request.adapter, self._adapters_in_use(), plan)
         self._running.append(self._waiting.popleft())
         sequence.slot, sequence.pages, sequence.planned = self._free_slots.pop(), pages, start
         sequence.cached_tokens = start
         plan.admissions.append(
-            Admission(sequence.slot, sequence.tokens.copy(), sequence.prompt_tokens, request.sampling, request.score)
+            Admission(
+                sequence.slot,
+                sequence.tokens.copy(),
+                sequence.prompt_tokens,
+                request.sampling,
+                request.score,
+                adapter_slot,
+                sequence.long_rope,
+            )
         )
         plan.grants.append(PageGrant(sequence.slot, 0, pages.copy()))
         return sequence
+
+    def _adapters_in_use(self) -> set[int]:
+        return {sequence.request.adapter for sequence in self._running if sequence.request.adapter is not None}
 
     def _commit_chunk(self, sequence: Sequence, row: Row, result: StepResult, entries: range) -> Output | None:
         if sequence.request.score:

@@ -15,33 +15,41 @@ def page_count(tokens: int) -> int:
 
 
 class Sequence:
-    def __init__(self, request: Request, salt: bytes = b"") -> None:
-        """Sequences share cached pages only if they have the same salt."""
+    def __init__(self, request: Request) -> None:
         self.request = request
-        self.tokens = list(request.token_ids)  # The prompt, then each committed token.
-        self.prompt_tokens = len(self.tokens)
+        self.tokens = request.token_ids + ([] if request.score else request.output_ids)  # Then each committed token.
+        self.prompt_tokens = len(request.token_ids)
         # How many positions it computes at most. No logits are needed after the last token.
         self.end = self.prompt_tokens - 1 + (0 if request.score else request.max_tokens)
+        self.reach = self.end  # How many it computes before it ends or needs the long RoPE frequencies.
+        self.long_rope = False
         self.slot = NO_SLOT
         self.pages: list[int] = []
         self.planned = 0  # Positions that the device will have computed after the latest plan.
         self.finite = False  # Its present pages have given a finite result.
         self.resume_after = 0  # Once preempted, it waits until this many plans are committed.
         self.cached_tokens = 0
-        self.scored = 0
+        self.scored = len(request.output_ids)
         self.done = False
         self.digests: list[bytes] = []
-        self._root = sha256(salt).digest()
 
     @property
     def prefill_end(self) -> int:
         return min(len(self.tokens), self.end)
 
+    def choose_rope(self, long_after: int) -> None:
+        """Call it only while the sequence has no pages."""
+        if len(self.tokens) <= long_after:
+            self.reach = min(self.end, long_after)
+        elif not self.long_rope:
+            self.reach, self.long_rope, self.digests = self.end, True, []
+
     def prefix_digests(self) -> list[bytes]:
         """One for each full page before the last token, which stands for that page and all before it."""
+        salt = f"{self.request.adapter} {self.long_rope}"  # Either changes the keys of the same tokens.
         start, stop = len(self.digests) * PAGE_TOKENS, (len(self.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
         tokens = array("I", self.tokens[start:stop])
-        digest = self.digests[-1] if self.digests else self._root
+        digest = self.digests[-1] if self.digests else sha256(salt.encode()).digest()
         for offset in range(0, len(tokens), PAGE_TOKENS):
             digest = sha256(digest + tokens[offset : offset + PAGE_TOKENS].tobytes()).digest()
             self.digests.append(digest)

@@ -1,0 +1,31 @@
+"""Tells a hung replica from a slow one, by its ranks' pulses."""
+
+from oarlock.core.messages import Pulse
+
+
+class Hang(Exception):
+    """The message says what stood still."""
+
+
+class Watchdog:
+    """It counts the ticks that it is given and reads no clock, so a pause of the driver itself condemns no one."""
+
+    def __init__(self, ranks: int) -> None:
+        self.pulses: dict[int, Pulse] = {}  # Each rank's latest.
+        self._silent_seconds = [0.0] * ranks
+        self._still_seconds = 0.0
+
+    def hear(self, pulse: Pulse) -> None:
+        rank = pulse.status.rank
+        if rank not in self.pulses or self.pulses[rank].odometer != pulse.odometer:
+            self._still_seconds = 0
+        self.pulses[rank] = pulse
+        self._silent_seconds[rank] = 0
+
+    def tick(self, seconds: float, limit: float, has_work: bool) -> None:
+        self._silent_seconds = [silent + seconds for silent in self._silent_seconds]
+        self._still_seconds = self._still_seconds + seconds if has_work else 0
+        if (longest := max(self._silent_seconds)) > limit:
+            raise Hang(f"rank {self._silent_seconds.index(longest)} hung: it was silent for {limit:g} s")
+        if self._still_seconds > limit + seconds:  # A tick later, since silence names the rank.
+            raise Hang(f"a step hung: no rank moved for {limit:g} s")

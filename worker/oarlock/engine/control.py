@@ -1,0 +1,79 @@
+"""What a rank does beside its steps, on threads of their own: it sends pulses, and it reads adapters."""
+
+import json
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from oarlock.comm.channel import Channel, ChannelClosed
+from oarlock.core.errors import CheckpointError
+from oarlock.core.messages import PULSE_SECONDS, AdapterPiece, AdapterRead, Pulse, RankStatus, ReadAdapter, ToControl
+from oarlock.core.settings import RankConfig
+
+if TYPE_CHECKING:  # Pulses start before torch is imported, so that a hang in that import is seen too.
+    from oarlock.formats.low_rank import Adapter
+
+
+class Control:
+    """Make it on the thread that will run the steps."""
+
+    def __init__(self, config: RankConfig) -> None:
+        self.adapters: dict[int, Adapter] = {}
+        self.steps = 0
+        self._config = config
+        self._status = RankStatus(config.rank, socket.gethostname(), os.getpid(), config.device)
+        self._step_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._channel = Channel.connect(config.control_address, config.secret, ToControl)
+        self._sending = threading.Lock()
+        for job in (self._send_pulses, self._read_adapters):
+            threading.Thread(target=job, daemon=True).start()
+
+    def report_memory(self, used_bytes: int, total_bytes: int) -> None:
+        self._status = replace(self._status, used_bytes=used_bytes, total_bytes=total_bytes)
+        self._send_pulse()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _send(self, message: object) -> None:
+        with self._sending:
+            self._channel.send(message)
+
+    def _send_pulse(self) -> None:
+        # A step on a CPU may take minutes, so there any computing counts. Waiting for a stuck GPU computes too.
+        odometer = time.clock_gettime_ns(self._step_clock) if self._config.device == "cpu" else self.steps
+        self._send(Pulse(self._status, odometer))
+
+    def _send_pulses(self) -> None:
+        with suppress(ChannelClosed):
+            while True:
+                self._send_pulse()
+                time.sleep(PULSE_SECONDS)
+
+    def _read_adapters(self) -> None:
+        pieces: list[bytes] = []
+        with suppress(ChannelClosed):
+            while True:
+                for message in self._channel.receive(wait=True):
+                    if isinstance(message, AdapterPiece):
+                        pieces.append(message.data)
+                    else:
+                        self._send(AdapterRead(self._read_adapter(message, pieces)))
+                        pieces.clear()
+
+    def _read_adapter(self, order: ReadAdapter, pieces: list[bytes]) -> str | None:
+        from oarlock.checkpoint.adapter import read_adapter
+        from oarlock.checkpoint.config import read_spec
+
+        try:
+            spec, max_rank = read_spec(Path(self._config.folder)), self._config.settings.max_lora_rank
+            self.adapters[order.id] = read_adapter(json.loads(order.config), b"".join(pieces), spec, max_rank)
+        except Exception as error:  # No file may stop the rank.
+            return str(error) if isinstance(error, CheckpointError) else repr(error)
+        return None
