@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, Store
 
 from oarlock.core.sharding import Shard
 
@@ -13,7 +14,7 @@ from oarlock.core.sharding import Shard
 class Collectives:
     """With one rank there is no process group, and nothing to exchange."""
 
-    def __init__(self, shard: Shard, device: torch.device, store: dist.Store | str) -> None:
+    def __init__(self, shard: Shard, device: torch.device, store: Store | str) -> None:
         """A string is the path of a file store."""
         self.shard = shard
         self._device = device
@@ -21,7 +22,7 @@ class Collectives:
         if self._active:
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
-                store=dist.FileStore(store, shard.ranks) if isinstance(store, str) else store,
+                store=FileStore(store, shard.ranks) if isinstance(store, str) else store,
                 rank=shard.rank,
                 world_size=shard.ranks,
                 device_id=device if device.type == "cuda" else None,
