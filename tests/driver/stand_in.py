@@ -96,7 +96,7 @@ class StandIn(threading.Thread):
                     else:
                         self.adapters[message.id], weights = weights, b""
                         self.control.send(AdapterRead("damaged" if self.adapters[message.id] == b"broken" else None))
-                time.sleep(0.02)
+                time.sleep(0.05)
 
     def take(self, message):
         if isinstance(message, Cancel):

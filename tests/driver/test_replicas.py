@@ -115,10 +115,10 @@ def test_slow_work_is_no_hang_and_silence_names_its_rank():
     def pulse(rank, odometer):
         return Pulse(RankStatus(rank, "host", 1, "cpu"), odometer)
 
-    watchdog = Watchdog(ranks=2)
+    watchdog = Watchdog(ranks=2, step_tokens=8192)
     for tick in range(100):
         watchdog.hear(pulse(0, 0))
-        watchdog.hear(pulse(1, tick // 8))
+        watchdog.hear(pulse(1, tick // 32))
         watchdog.tick(1, limit=8, has_work=True)
     with pytest.raises(Hang, match="rank 1 hung"):
         for tick in range(9):

@@ -50,7 +50,7 @@ class Replica:
         self._controls: list[AsyncChannel] = []
         self._controlled = asyncio.Event()
         self._loaded = False
-        self._watchdog = Watchdog(settings.gpus)
+        self._watchdog = Watchdog(settings.gpus, settings.step_tokens)
         self._answers: asyncio.Queue[AdapterRead | None] = asyncio.Queue()  # None once closed.
 
     @property

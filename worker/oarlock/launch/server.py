@@ -45,10 +45,14 @@ def run_server(settings: Settings, use: Use) -> None:
         model = thread.submit(read)  # A large tokenizer takes a second, which Ray's start hides.
         with ray as cluster:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            gc.freeze()
-            gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+            tune_collector()
             if uvloop.run(serve_until_terminated(model.result(), cluster)):
                 raise KeyboardInterrupt
+
+
+def tune_collector() -> None:
+    gc.freeze()
+    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
 
 
 def check_model(settings: Settings) -> Callable[[], ServedModel]:
