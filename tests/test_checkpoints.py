@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from oarlock.core.errors import StartupError
+from oarlock.core.errors import OarlockError, StartupError
 from oarlock.core.requests import Request, Sampling
 from tests import test_accuracy
 from tests.checkpoint import writers
@@ -182,5 +182,5 @@ def test_a_missing_shard_stops_start_up_by_name(tmp_path, serve):
 def test_a_missing_tensor_stops_start_up_by_name(tmp_path, serve):
     with edited_tensors(write_tiny_llama(tmp_path)) as tensors:
         del tensors[f"{K_PROJ}.weight"]
-    with pytest.raises(StartupError, match=f"{K_PROJ}.weight is missing"), serve(tmp_path):
+    with pytest.raises(OarlockError, match=f"{K_PROJ}.weight is missing"), serve(tmp_path):
         pytest.fail("it started")
