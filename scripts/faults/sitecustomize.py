@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ def _arm(*_: object) -> None:
             os.kill(os.getpid(), signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
         threading.Event().wait()
 
+    if kind == "exception" and any("importlib" in frame.filename for frame in traceback.extract_stack()):
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()  # An import might swallow it.
+        return
     if phase == "loading":
         fire()
 

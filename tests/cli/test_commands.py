@@ -108,6 +108,9 @@ def test_what_cannot_be_served_is_refused_in_one_line(tiny, tmp_path):
     assert_one_line(oarlock("serve", tiny, "--gpus=5"), "4 query heads")
     assert_one_line(oarlock("serve", tiny, "--max-context=9000"), "8192")
     assert_one_line(oarlock("serve", tiny, f"--lora=a={tmp_path}"), "adapter_config.json")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        assert_one_line(oarlock("serve", tiny, f"--ray-address=127.0.0.1:{deaf.getsockname()[1]}"), "cannot reach")
 
 
 def test_without_the_server_extra_the_command_says_how_to_get_it():

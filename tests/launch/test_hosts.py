@@ -26,6 +26,16 @@ client = oarlock.Client()
 result = client.generate(token_ids=[5, 6, 7], max_tokens=20, ignore_eos=True, logprobs=0)
 print(json.dumps([result.token_ids, result.logprobs, [rank.pid for rank in client.status().replicas[0].ranks]]))
 """
+CUT = """
+import subprocess, oarlock
+client = oarlock.Client()
+streams = [client.stream(token_ids=[first], max_tokens=1000, ignore_eos=True) for first in (5, 6)]
+firsts = list(map(next, streams))
+subprocess.check_call("ip link set wire down".split())
+for first, stream in zip(firsts, streams):
+    print(sum(len(chunk.token_ids) for chunk in (first, *stream)))
+print(sorted(replica.state for replica in client.status().replicas))
+"""
 
 
 class Host:
@@ -104,3 +114,33 @@ def test_one_replica_spans_two_hosts_that_share_a_token(hosts, tmp_path, pytestc
             server.send_signal(signal.SIGKILL)
             eventually(lambda: not any(map(is_running, ranks)), seconds=30)
             assert worker.poll() is None
+
+
+@pytest.mark.full
+def test_a_stream_outlives_a_host_that_is_cut_off(hosts, tmp_path):
+    first, second = hosts
+    folder = write_tiny_llama(tmp_path / "model", max_position_embeddings=4096)
+    serve = [*COMMAND, "serve", folder, "--replicas=2", "--device=cpu", "--max-streams=4", "--hang-seconds=3"]
+    with first.keep(*COMMAND, "host", "head", "--address", FIRST, "--cpus=1"):
+        second.environment["RAY_AUTH_TOKEN_PATH"] = str(first.token)
+        with (
+            second.keep(*COMMAND, "host", "worker", "--address", SECOND, "--head", HEAD, "--cpus=1"),
+            first.keep(*serve, f"--ray-address={HEAD}"),
+        ):
+            output, code = first.run(sys.executable, "-c", CUT)
+    assert code == 0, output
+    assert output.splitlines() == ["1000", "1000", "['down', 'serving']"]
+
+
+@pytest.mark.full
+def test_a_cluster_on_loopback_is_joined_with_its_token_alone(hosts, tmp_path):
+    host, other = hosts
+    assert host.run(*f"ip route add default via {SECOND}".split())[1] == 0  # So that Ray finds an outer address.
+    serve = [*COMMAND, "serve", write_tiny_llama(tmp_path / "model"), "--device=cpu", "--ray-address=127.0.0.1:6379"]
+    with host.keep(*COMMAND, "host", "head", "--address=127.0.0.1"):
+        with host.keep(*serve, "--gpus=2", "--max-streams=4"):
+            assert host.run(sys.executable, "-c", ASK)[1] == 0
+            assert all("127.0.0.1" in line.split()[3] for line in host.run("ss", "-Hltn")[0].splitlines())
+        host.environment = other.environment
+        output, code = host.run(*serve)
+        assert code == 1 and "cannot join" in output and "token" in output

@@ -132,6 +132,12 @@ def test_pages_are_shared_within_an_adapter_and_the_least_recent_adapter_gives_u
     assert loads == [(0, 7), (1, 8), (1, 9), (1, 8)]
 
 
+def test_a_stream_from_a_lost_replica_passes_the_queue():
+    simulation = Simulation(slots=1)
+    simulation.run(Request(0, prompt(1, 4), 3), Request(1, prompt(2, 4), 3, output_ids=[7]))
+    assert [(index, len(outputs)) for index, outputs in simulation.outputs.items()] == [(1, 2), (0, 3)]
+
+
 def test_a_sequence_is_computed_again_once_when_it_outgrows_the_short_frequencies():
     simulation, request = Simulation(long_rope_after=40), Request(0, prompt(1, 36), 20)
     simulation.run(request)

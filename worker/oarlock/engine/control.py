@@ -74,6 +74,6 @@ class Control:
         try:
             spec, max_rank = read_spec(Path(self._config.folder)), self._config.settings.max_lora_rank
             self.adapters[order.id] = read_adapter(json.loads(order.config), b"".join(pieces), spec, max_rank)
-        except Exception as error:  # No file may stop the rank.
+        except BaseException as error:  # The driver waits for an answer, even to a panic in safetensors.
             return str(error) if isinstance(error, CheckpointError) else repr(error)
         return None

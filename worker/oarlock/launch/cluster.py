@@ -7,6 +7,7 @@ import logging
 import os
 import secrets
 import site
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ _NODE_ENVIRONMENT = {
 }
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, this works on Linux too.
 _OBJECT_STORE_BYTES = 100 << 20
+_REACH_SECONDS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +69,11 @@ def embedded_ray(workers: int) -> Iterator[Cluster]:
 @contextmanager
 def joined_ray(address: str) -> Iterator[Cluster]:
     """A cluster that is already running, and that this host belongs to."""
-    if "://" in address:
-        raise StartupError(f"--ray-address {address} must be HOST:PORT or auto, on a host of that cluster")
-    token = find_token()
-    _configure({"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token"), "RAY_AUTH_TOKEN": token} if token else {})
+    # Ray would swap a loopback address for the host's outer one, where a head on loopback does not listen.
+    environment = dict(_LOOPBACK_ONLY) if address != "auto" and _reach(address) == LOOPBACK else {}
+    if token := find_token():
+        environment |= {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token"), "RAY_AUTH_TOKEN": token}
+    _configure(environment)
     import ray
 
     with _explained(f"cannot join the Ray cluster at {address}"):
@@ -86,6 +89,8 @@ def cluster_host(
     address: str, port: int, head: str | None, cpus: int | None, token: str
 ) -> Iterator[Callable[[], bool]]:
     """Starts a cluster, or with `head` joins one. Yields a function that says whether Ray still runs here."""
+    if head:
+        _reach(head)
     nodes = []
 
     def start(folder: Path) -> Callable[[], None]:
@@ -121,6 +126,18 @@ def find_token() -> str | None:
         return Path(named or TOKEN_FILE).read_text("utf-8-sig").strip() or None
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read Ray's token: {error}") from error
+
+
+def _reach(address: str) -> str:
+    """Returns the head's IP address. Ray itself would try one that does not answer for minutes."""
+    host, _, port = address.rpartition(":")
+    if "/" in host or not (host and port.isdecimal() and int(port) < 1 << 16):
+        raise StartupError(f"the Ray address {address} is not HOST:PORT")
+    with (
+        _explained(f"cannot reach Ray's head at {address}"),
+        socket.create_connection((host, int(port)), _REACH_SECONDS) as connection,
+    ):
+        return str(connection.getpeername()[0])
 
 
 def _configure(environment: dict[str, str]) -> None:

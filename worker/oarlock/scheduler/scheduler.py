@@ -71,7 +71,11 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         self._sequences[request.id] = sequence = Sequence(request)
-        self._waiting.append(sequence)
+        if request.output_ids:  # Its client is in the middle of a stream.
+            self._waiting.appendleft(sequence)
+            self._short_of_pages = False
+        else:
+            self._waiting.append(sequence)
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.get(request_id):
