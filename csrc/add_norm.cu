@@ -1,7 +1,7 @@
 // add_norm: residual = (residual + RMSNorm(delta)) * residual_scale; out = RMSNorm(residual).
 //
 // Shapes:  residual, delta, out [tokens, hidden]; gains [hidden]; hidden % 8 == 0. The delta, its norm and `out` are
-//          each optional.
+//          each optional. In place of a delta there may be partials [splits, tokens, hidden], which add up to one.
 // Launch:  blocks take tokens in turn.
 // Order:   thread i sums pieces i, i + 512, ... of 8 elements, then block_sum. It depends on hidden alone.
 #include "common.cuh"
@@ -9,12 +9,14 @@
 struct Args {
   Element* residual;
   const Element* delta;
+  const float* partials;
   const float* delta_gain;
   const float* gain;
   const int* places;
   Element* out;
   int tokens;
   int hidden;
+  int splits;
   float delta_eps;
   float eps;
   float residual_scale;
@@ -22,20 +24,32 @@ struct Args {
 
 constexpr int THREADS = 512;
 
-__device__ float squares_of(const Elements<8>& piece) {
+template <class Piece> __device__ float squares_of(const Piece& piece) {
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < 8; i++) squares += piece[i] * piece[i];
   return squares;
 }
 
-struct Gains {
-  float4 halves[2];
-  __device__ explicit Gains(const float* from) : halves{reinterpret_cast<const float4*>(from)[0], reinterpret_cast<const float4*>(from)[1]} {}
-  __device__ float operator[](int i) const { return (&halves[i / 4].x)[i % 4]; }
-};
+using Floats = Run<float, 8>;
 
-KERNEL(add_norm, THREADS, 2) {
+__device__ Floats delta_piece(const Args& args, int64_t at) {
+  Floats values = {};
+  if (args.delta) {
+    const auto piece = Elements<8>::load(args.delta + at);
+#pragma unroll
+    for (int i = 0; i < 8; i++) values[i] = piece[i];
+  }
+#pragma unroll 4
+  for (int64_t split = 0; split < args.splits; split++) {
+    const Floats part = Floats::load(args.partials + split * args.tokens * args.hidden + at);
+#pragma unroll
+    for (int i = 0; i < 8; i++) values[i] += part[i];
+  }
+  return values;
+}
+
+SMALL_KERNEL(add_norm, THREADS) {
   release_next_kernel();
   const auto each_piece = [&](auto visit) {
     for (int at = 8 * threadIdx.x; at < args.hidden; at += 8 * THREADS) visit(at);
@@ -49,20 +63,19 @@ KERNEL(add_norm, THREADS, 2) {
 
   for (int64_t token = blockIdx.x; token < args.tokens; token += gridDim.x) {
     Element* residual = args.residual + token * args.hidden;
-    const Element* delta = args.delta + token * args.hidden;
     float values[8], squares = 0, delta_scale = 1;
     if (args.delta_gain) {
-      each_piece([&](int at) { squares += squares_of(Elements<8>::load(delta + at)); });
+      each_piece([&](int at) { squares += squares_of(delta_piece(args, token * args.hidden + at)); });
       delta_scale = rsqrtf(block_sum(squares) / args.hidden + args.delta_eps), squares = 0;
     }
     each_piece([&](int at) {
       auto sum = Elements<8>::load(residual + at);
-      if (args.delta) {
-        const auto change = Elements<8>::load(delta + at);
+      if (args.delta || args.splits) {
+        const Floats change = delta_piece(args, token * args.hidden + at);
 #pragma unroll
         for (int i = 0; i < 8; i++) values[i] = change[i];
         if (args.delta_gain) {
-          const Gains gains(args.delta_gain + at);
+          const Floats gains = Floats::load(args.delta_gain + at);
 #pragma unroll
           for (int i = 0; i < 8; i++) values[i] *= delta_scale * gains[i];
         }
@@ -77,7 +90,7 @@ KERNEL(add_norm, THREADS, 2) {
     const float scale = rsqrtf(block_sum(squares) / args.hidden + args.eps);
     each_piece([&](int at) {
       const auto sum = Elements<8>::load(residual + at);
-      const Gains gains(args.gain + at);
+      const Floats gains = Floats::load(args.gain + at);
 #pragma unroll
       for (int i = 0; i < 8; i++) values[i] = sum[i] * scale * gains[i];
       Elements<8>::from(values).place(args.out + token * args.hidden, at, args.places);

@@ -9,8 +9,15 @@
 #define KERNEL(name, threads, blocks_per_sm) \
   extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) name(const __grid_constant__ Args args)
 
+// For a kernel that must fit beside a product, whose 9 warps leave 224 registers a lane in a quarter of the SM.
+#define SMALL_KERNEL(name, threads) \
+  extern "C" __global__ void __maxnreg__(224 / (((threads) + 127) / 128) / 8 * 8) name(const __grid_constant__ Args args)
+
 using Element = uint16_t;  // The bits of a bf16 or an fp16.
 
+enum Epilogue { STORE, STORE_FLOAT, SILU, GELU, ADD_NORM };
+
+constexpr int TILE_ROWS = 16;
 constexpr uint32_t ALL_LANES = 0xffffffff;
 constexpr uint32_t NEGATIVE = 0x80008000;  // The sign bits of a pair of elements.
 #define INFINITE __uint_as_float(0x7f800000)
@@ -30,7 +37,17 @@ __device__ inline Element to_element(float value) { return pack(value, 0); }
 __device__ inline uint32_t multiply_pair(uint32_t a, uint32_t b) { return fma_pair(a, b, NEGATIVE); }
 __host__ __device__ constexpr uint32_t power_of_two(int power) { return 0x10001u * (HALF ? (15 + power) << 10 : (127 + power) << 7); }
 
-// N consecutive elements, moved by one instruction.
+// N consecutive values, moved together.
+template <class T, int N> struct alignas(least(16, sizeof(T) * N)) Run {
+  T values[N];
+
+  __device__ static Run load(const T* address) { return *reinterpret_cast<const Run*>(address); }
+  __device__ void store(T* address) const { *reinterpret_cast<Run*>(address) = *this; }
+  __device__ T& operator[](int i) { return values[i]; }
+  __device__ T operator[](int i) const { return values[i]; }
+};
+
+// The same for elements that are kept in pairs.
 template <int N> struct alignas(2 * N) Elements {
   uint32_t pairs[N / 2];
 

@@ -1,6 +1,7 @@
 // How each weight layout becomes tensor-core operands. kernels/cuda/packing.py writes these layouts.
 //
-// A *tile* is 16 rows of a weight, a *span* 64 or 128 of its columns, a *chunk* 32 columns of a span.
+// A *tile* is 16 rows of a weight, a *span* 64 or 128 of its columns, a *chunk* 32 columns of a span. *Strand* s is
+// spans s, s + 8, s + 16 and so on.
 // For a chunk, lane (g, t) gets columns 8t to 8t + 7 of rows g and g + 8, as the operands of two mma steps. That
 // reorders the columns, and the lane that loads the same 8 activations with one instruction reorders them alike.
 // Activations in a box cannot be reordered, so for them weights are decoded IN_ORDER.
@@ -17,9 +18,9 @@
 enum Code { DENSE, UINT4, UINT8, TABLE4, E4M3, E5M2, CORRECTED };
 enum Scales { NO_SCALES, ELEMENT_SCALES, E4M3_SCALES, E8M0_SCALES };  // Byte scales need bf16's range.
 enum Origin { CENTERED, ZEROS, OFFSETS };
-enum Epilogue { STORE, STORE_FLOAT, SILU, GELU, ADD_NORM };
 
-constexpr int TILE_ROWS = 16, CHUNK = 32;
+constexpr int CHUNK = 32, STRANDS = 8;
+constexpr int IN_BOX = 0;  // As a run stride: the rows lie in a box.
 using Operands = uint32_t[2][4];
 
 struct Weights {
@@ -36,8 +37,9 @@ struct Weights {
 // One span of one tile, in global or shared memory, as one lane sees it.
 struct Span {
   const uint8_t *codes, *side;
-  const uint32_t* table;
-  int run_stride, table_stride;
+  const uint8_t* table;
+  int run_stride;
+  uint32_t entry_bytes, entry_offset;
   int g = lane_id() / 4, t = lane_id() % 4;
 };
 
@@ -62,7 +64,7 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
       const int column = chunk * CHUNK + (GROUP_COLUMNS >= CHUNK ? 0 : IN_ORDER ? i / 2 * 16 : span.t / 2 * 16);
 #pragma unroll
       for (int half = 0; half < 2; half++)
-        a[i / 2][i % 2 * 2 + half] = value(words[half][i], half, span, groups, column / GROUP_COLUMNS * 8 + span.g);
+        a[i / 2][i % 2 * 2 + half] = value(words[half][i], half, IN_ORDER ? 0 : i % 2, span, groups, column / GROUP_COLUMNS * 8 + span.g);
     }
   }
 
@@ -74,7 +76,8 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const int row = span.g + 8 * half;
-        const uint8_t* ours = span.codes + row * span.run_stride + (CHUNK * chunk + 8 * span.t) * BITS / 8;
+        const int byte = (CHUNK * chunk + 8 * span.t) * BITS / 8;
+        const uint8_t* ours = span.codes + (span.run_stride == IN_BOX ? box_offset(row, byte / 16) + byte % 16 : row * span.run_stride + byte);
         if constexpr (BITS == 16) {
           words[half][i] = Elements<8>::load(ours).pairs[i];
         } else if constexpr (BITS == 8 && IN_ORDER) {
@@ -87,7 +90,8 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
           const uint32_t bytes = 0x200 + 0x101 * (span.t % 2 + span.t / 2 * 4);
           words[half][i] = permute_bytes(quad.pairs[i % 2 * 2], quad.pairs[i % 2 * 2 + 1], bytes);
         } else {
-          words[half][i] = Elements<4>::load(span.codes + 256 * chunk + 32 * span.g + 8 * span.t).pairs[i / 2] >> i % 2 * 8;
+          words[half][i] = Elements<4>::load(span.codes + 256 * chunk + 32 * span.g + 8 * span.t).pairs[i / 2];
+          if (KIND == UINT4) words[half][i] >>= i % 2 * 8;
         }
       }
   }
@@ -102,7 +106,7 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
     return SCALE_KIND == E4M3_SCALES ? from_fp8<3>(bytes) : bytes << 7;
   }
 
-  __device__ static uint32_t value(uint32_t word, int half, const Span& span, const uint8_t* groups, int at) {
+  __device__ static uint32_t value(uint32_t word, int half, int byte, const Span& span, const uint8_t* groups, int at) {
     if constexpr (KIND == UINT4 || KIND == UINT8) {
       // A masked code is a subnormal number, which fma takes without any conversion. Row g + 8 has the high nibbles.
       const int shift = BITS == 4 ? 4 * half : 0;
@@ -114,7 +118,7 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
       const uint32_t small = fma_pair(codes, power_of_two((HALF ? 15 : 124) - shift), zero);
       return fma_pair(small, factor, ORIGIN_KIND == OFFSETS ? stored : NEGATIVE);
     }
-    if constexpr (KIND == TABLE4) word = span.table[(word >> 16 * half & 255) * span.table_stride];
+    if constexpr (KIND == TABLE4) word = *reinterpret_cast<const uint32_t*>(span.table + __dp4a(word, span.entry_bytes << 8 * (2 * half + byte), span.entry_offset));
     if constexpr (KIND == E4M3 || KIND == E5M2) word = from_fp8<KIND == E4M3 ? 3 : 2>(word);
     return SCALE_KIND == NO_SCALES ? word : multiply_pair(word, scale(groups, at, half));
   }
@@ -128,7 +132,7 @@ template <> struct Format<CORRECTED, 128, ELEMENT_SCALES, CENTERED> : Format<E4M
   template <bool IN_ORDER> __device__ static void decode(const Span& span, int chunk, Operands& a) {
     Operands correction;
     Format<E4M3, 128, NO_SCALES, CENTERED>::decode<IN_ORDER>(span, chunk, a);
-    Correction::decode<IN_ORDER>({span.side, nullptr, nullptr, 0, 0, span.g, span.t}, chunk, correction);
+    Correction::decode<IN_ORDER>({span.side, nullptr, nullptr, 0, 0, 0, span.g, span.t}, chunk, correction);
 #pragma unroll
     for (int i = 0; i < 8; i++)
       a[i / 4][i % 4] = fma_pair(correction[i / 4][i % 4], power_of_two(Correction::ONE_FMA ? 33 : 0), a[i / 4][i % 4]);
@@ -142,7 +146,8 @@ constexpr int CHUNKS = Decoder::SPAN / CHUNK;
 __device__ inline Span stored_span(const Weights& weights, int64_t tile, int span) {
   const int run_stride = weights.spans * Decoder::SPAN_BYTES;
   return {weights.codes + tile * Decoder::RUNS * run_stride + span * Decoder::SPAN_BYTES,
-          weights.side + (tile * weights.spans + span) * Decoder::SIDE_BYTES, weights.table, run_stride, 1};
+          weights.side + (tile * weights.spans + span) * Decoder::SIDE_BYTES, reinterpret_cast<const uint8_t*>(weights.table),
+          run_stride, 4, 0};
 }
 
 // The 8 consecutive weights that a lane has of row g + 8 * half, times `factor`.
@@ -170,6 +175,6 @@ struct SharedTable {
       }
   }
   __device__ Span span(const uint8_t* codes, const uint8_t* side, int run_stride) const {
-    return {codes, side, &copies[0].x + lane_id(), run_stride, 32};
+    return {codes, side, reinterpret_cast<const uint8_t*>(copies), run_stride, 128, 4u * lane_id()};
   }
 };

@@ -12,19 +12,37 @@ struct LowRank {
   int up_stride;
 };
 
-__device__ inline int rank_of(const LowRank& low_rank, int adapter) { return adapter < 0 ? 0 : low_rank.ranks[adapter]; }
+// A token's. It may be read before the previous kernel has finished.
+struct Adapter {
+  int index = -1, rank = 0;
 
-// One output's addition, once `shrink` has run.
-__device__ inline float expand(const LowRank& low_rank, int token, int64_t row, int adapter, int rank) {
-  const Element* up = low_rank.up + row * low_rank.up_stride + adapter * low_rank.width;
-  const float4* shrunk = reinterpret_cast<const float4*>(low_rank.shrunk + token * low_rank.width);
-  float sum = 0;
-#pragma unroll 2
-  for (int at = 0; at < rank; at += 8) {
-    const auto weights = Elements<8>::load(up + at);
-    const float4 values[2] = {shrunk[at / 4], shrunk[at / 4 + 1]};
-#pragma unroll
-    for (int i = 0; i < 8; i++) sum = fmaf(weights[i], (&values[i / 4].x)[i % 4], sum);
+  __device__ static Adapter of(const LowRank& low_rank, int token, bool real) {
+    const int index = real ? low_rank.tokens[token].adapter : -1;
+    return {index, index < 0 ? 0 : low_rank.ranks[index]};
   }
-  return sum;
+  __device__ Adapter of_lane(int lane) const { return {__shfl_sync(ALL_LANES, index, lane), __shfl_sync(ALL_LANES, rank, lane)}; }
+};
+
+// What N consecutive outputs gain, once `shrink` has run.
+template <int N> __device__ inline Run<float, N> expand(const LowRank& low_rank, int token, int64_t row, Adapter adapter) {
+  const Element* up = low_rank.up + row * low_rank.up_stride + adapter.index * low_rank.width;
+  Run<float, N> sums = {};
+  constexpr int AT_ONCE = N == 1 ? 4 : 1;
+  for (int first = 0; first < adapter.rank; first += 8 * AT_ONCE) {
+    Run<float, 8> shrunk[AT_ONCE];
+    Elements<8> weights[AT_ONCE][N];
+#pragma unroll
+    for (int piece = 0; piece < AT_ONCE; piece++) {
+      const int at = min(first + 8 * piece, adapter.rank - 8);
+      shrunk[piece] = Run<float, 8>::load(low_rank.shrunk + token * low_rank.width + at);
+#pragma unroll
+      for (int n = 0; n < N; n++) weights[piece][n] = Elements<8>::load(up + n * low_rank.up_stride + at);
+    }
+#pragma unroll
+    for (int piece = 0; piece < AT_ONCE; piece++)
+#pragma unroll
+      for (int i = 0; i < 8 * N; i++)
+        sums[i / 8] = fmaf(weights[piece][i / 8][i % 8], first + 8 * piece < adapter.rank ? shrunk[piece][i % 8] : 0, sums[i / 8]);
+  }
+  return sums;
 }

@@ -1,8 +1,8 @@
 // matrix_product: y[t, n] = sum over k of x[t, k] * W[n, k], for many tokens and packed weights. sm_90 only.
 //
 // Shapes:  x [tokens, columns]; W in a decoder's layout, its first `lead` columns unused.
-// Output:  by EPILOGUE, as in vector_product but without ADD_NORM. STORE_FLOAT may cut the columns into `splits`
-//          and writes [splits, tokens, out_stride], for sum_splits to add.
+// Output:  by EPILOGUE, as in outputs.cuh but without ADD_NORM. STORE_FLOAT may cut the columns into `splits`
+//          and writes [splits, tokens, out_stride], for a later kernel to add.
 // Launch:  at most one block an SM. A block takes *items* in turn: 64 * WARPGROUPS rows by 64 * TOKEN_GROUPS tokens
 //          by one split. A warpgroup decodes its rows into registers while the others keep the tensor cores busy.
 // Order:   columns ascend within a split. The launcher picks the splits by the token count, so bits vary with it.
@@ -113,7 +113,7 @@ __device__ void multiply(const Args& args, WeightRing& weights, ActivationRing& 
   float sum[TOKENS / 8][4] = {};
   for (int span = item.first_span; span < item.end_span; span++) {
     const uint8_t *slot = weights.begin_read(), *boxes;
-    const Span ours = table.span(slot + warp * TILE_BYTES, slot + WARPS * TILE_BYTES + warp * Decoder::SIDE_BYTES, 0);
+    const Span ours = table.span(slot + warp * TILE_BYTES, slot + WARPS * TILE_BYTES + warp * Decoder::SIDE_BYTES, IN_BOX);
 #pragma unroll
     for (int first = 0; first < CHUNKS; first += CHUNKS_AT_ONCE) {
       Operands a[CHUNKS_AT_ONCE];

@@ -267,7 +267,7 @@ __device__ void merge(const Args& args, const Item& item, const Softmax& softmax
   }
 }
 
-KERNEL(paged_attention, THREADS + 32, 2) {
+SMALL_KERNEL(paged_attention, THREADS + 32) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   Scratch& scratch = shared.scratch;
   PageRing ring(shared.ring);

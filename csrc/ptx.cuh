@@ -181,6 +181,19 @@ __device__ inline void fence_copy_engine() {
 
 // Copies from global to shared memory.
 
+// Writes zeros unless `valid`.
+__device__ inline void copy_16(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until at most the latest PENDING of this thread's groups are unfinished.
+template <int PENDING> __device__ inline void await_copy_groups() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 #if HOPPER
 // True in one lane. Unlike a test of the lane's id, it lets the compiler keep a copy's operands in uniform registers.
 __device__ inline bool elect_lane() {
@@ -206,20 +219,16 @@ __device__ inline void copy_bulk(void* to, const void* from, uint32_t bytes, uin
                : "memory");
 }
 
+__device__ inline void prefetch_bulk(const void* address, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+
 __device__ inline void copy_box(void* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)) : "memory");
 }
 #else
-// Writes zeros unless `valid`.
-__device__ inline void copy_16(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
-}
-
 __device__ inline void barrier_arrive_after_copies(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
-
-__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #endif

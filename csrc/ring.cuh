@@ -80,6 +80,12 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
 #endif
   }
 
+  // `count` boxes of ROWS rows, one below another in the matrix.
+  template <int ROWS> __device__ void copy_tiles(uint8_t* to, const Boxed& matrix, int first_row, int first_column, int count) {
+#pragma unroll 4
+    for (int i = 0; i < count; i++) copy_boxes<ROWS, 1>(to + i * ROWS * BOX_ROW_BYTES, matrix, first_row + i * ROWS, first_column);
+  }
+
   __device__ void end_fill() {
     if (STORERS) fence_copy_engine(), barrier_arrive(storage.full + slot);
 #if !HOPPER

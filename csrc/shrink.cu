@@ -15,16 +15,15 @@ struct Args {
 
 constexpr int THREADS = 512, IN_FLIGHT = 4;
 
-KERNEL(shrink, THREADS, 2) {
+SMALL_KERNEL(shrink, THREADS) {
   const LowRank& low_rank = args.low_rank;
   release_next_kernel();
   // A lane keeps one token's adapter. Its weights are fetched into L2 while the previous kernel still runs.
-  const int own_adapter = lane_id() < args.tokens ? low_rank.tokens[lane_id()].adapter : -1;
-  const int own_rank = rank_of(low_rank, own_adapter);
+  const Adapter own = Adapter::of(low_rank, lane_id(), lane_id() < args.tokens);
   int largest_rank = 0;
   for (int token = 0, previous = -1; token < args.tokens; token++) {
-    const int64_t adapter = __shfl_sync(ALL_LANES, own_adapter, token);
-    const int rank = __shfl_sync(ALL_LANES, own_rank, token), sectors = ceil_div(rank, 16);
+    const int64_t adapter = own.of_lane(token).index;
+    const int rank = own.of_lane(token).rank, sectors = ceil_div(rank, 16);
     if (adapter == previous || rank == 0) continue;
     previous = adapter, largest_rank = max(largest_rank, rank);
     for (int at = 16 * thread_in_grid(); at < rank * args.columns; at += 16 * threads_in_grid())
@@ -36,8 +35,8 @@ KERNEL(shrink, THREADS, 2) {
 
   for (int item = blockIdx.x; item < largest_rank * args.tokens; item += gridDim.x) {
     const int row = item / args.tokens, token = item % args.tokens;
-    const int64_t adapter = __shfl_sync(ALL_LANES, own_adapter, token);
-    if (row >= __shfl_sync(ALL_LANES, own_rank, token)) continue;
+    const int64_t adapter = own.of_lane(token).index;
+    if (row >= own.of_lane(token).rank) continue;
     const Element* down = low_rank.down + (adapter * low_rank.width + row) * args.columns;
     float sum = 0;
     for (int base = 8 * threadIdx.x; base < args.columns; base += IN_FLIGHT * 8 * THREADS) {

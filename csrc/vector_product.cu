@@ -1,51 +1,41 @@
-// vector_product: y[t, n] = sum over k of x[t, k] * W[n, k], for up to 32 tokens, at the speed that W can be read.
+// vector_product: y[t, n] = sum over k of x[t, k] * W[n, k], for up to TOKENS <= 8, and at the speed that W can be read.
 //
 // Shapes:  x [tokens, columns], columns % 8 == 0; W in a decoder's layout, its first `lead` columns unused.
-// Norm:    with `squares`, x still lacks the division of its RMSNorm, which is applied to y instead.
-// LOW_RANK: adds each token's adapter, after `shrink`.
-// Output:  by EPILOGUE.
-//          STORE, STORE_FLOAT: out = y.
-//          SILU, GELU: a tile is 8 gate rows, then their 8 up rows; out = activation(gate) * up.
-//          ADD_NORM: residual += y; out = residual * gain / gain_peak; next_squares[t, tile] = the tile's sum of
-//          residual^2. That is the next product's x and squares, so a norm costs no kernel.
-//          With `places`, out's columns go where an act-order weight will want them.
+// Output:  see outputs.cuh.
 // Launch:  one block on each SM, taking half of its shared memory, so that the next kernel fills its ring meanwhile.
-//          A block owns whole tiles and works on TILES at once, for 8 * OCTETS tokens.
-// Order:   warp w sums spans w, w + 8, ... in fp32, and the warps are added from 0 to 7. That depends on the number
-//          of columns alone, so a token gets the same bits in any batch.
+//          A block owns whole tiles and works on TILES at once, a strand to a warp. A *round* is one span of each.
+// Order:   each strand is summed in fp32 with its spans ascending, and the strands are added from 0 to 7. That depends
+//          on the number of columns alone, so a token gets the same bits in any batch.
 #include "decoders.cuh"
-#include "low_rank.cuh"
+#include "outputs.cuh"
+
+// A later product's weights, of which the start of each tile is to be fetched into L2.
+struct Upcoming {
+  const uint8_t* codes;
+  int tiles;
+  int tile_bytes;
+  int fetched_bytes;
+};
 
 struct Args {
   Weights weights;
-  LowRank low_rank;
+  Outputs outputs;
+  Upcoming upcoming;
   const Element* x;
-  const float* squares;
-  const int* places;
-  void* out;
-  Element* residual;
-  const float* gain;
-  float* next_squares;
-  int tokens;
   int columns;
-  int x_stride;
-  int out_stride;
-  int norm_width;
-  float norm_eps;
-  float norm_peak;
-  float gain_peak;
 };
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS;
+constexpr int WARPS = STRANDS, THREADS = 32 * WARPS;
 constexpr int RUN_STRIDE = WARPS * Decoder::SPAN_BYTES + Decoder::RUN_PADDING, TILE_BYTES = Decoder::RUNS * RUN_STRIDE;
 constexpr int SIDE_STRIDE = WARPS * Decoder::SIDE_BYTES, SLOT_BYTES = TILES * (TILE_BYTES + SIDE_STRIDE);
-constexpr int UNITS = TILES * OCTETS;  // Of 16 rows by 8 tokens; two are reduced at a time, an output a thread.
-constexpr int AHEAD = least(CHUNKS, 8 / OCTETS);  // Chunks of x in flight, as registers allow.
+constexpr int AHEAD = X_CHUNKS / CHUNKS;  // Rounds of x on their way.
+constexpr int ADAPTED_TILES = 18;  // Adapters are applied to so many at once, a whole number of passes.
 
 struct Scratch {
   SharedTable table;
-  float4 partial[2][WARPS][32];
-  float token_scale[8 * OCTETS];
+  Elements<8> x[WARPS][AHEAD][CHUNKS][4 * TOKENS];
+  float4 partial[2][WARPS][32];  // Two tiles are finished at a time, an output a thread.
+  float token_scale[8], adapted[TOKENS][LOW_RANK ? ADAPTED_TILES * TILE_ROWS : 1];
 };
 using WeightRing = Ring<least(12, (SHARED_BYTES - sizeof(Scratch) - 256) / SLOT_BYTES), SLOT_BYTES, WARPS>;
 struct Shared {
@@ -72,149 +62,137 @@ __device__ void stream_weights(const Weights& weights, WeightRing& ring, int fir
   ring.finish_filling();
 }
 
-__device__ void load_chunk(const Args& args, int span, int chunk, Elements<8> (&x)[OCTETS]) {
-  const int column = span * Decoder::SPAN + chunk * CHUNK + lane_id() % 4 * 8 - args.weights.lead;
-#pragma unroll
-  for (int octet = 0; octet < OCTETS; octet++) {
-    const int token = 8 * octet + lane_id() / 4;
-    const bool inside = token < args.tokens && uint32_t(column) < uint32_t(args.columns);
-    x[octet] = inside ? Elements<8>::load(args.x + token * args.x_stride + column) : Elements<8>{};
-  }
+__device__ void fetch_upcoming(const Upcoming& upcoming) {
+#if HOPPER
+  if (!upcoming.codes) return;
+  await_previous_kernel();
+  const int end_tile = upcoming.tiles * (blockIdx.x + 1) / gridDim.x;
+  for (int64_t tile = upcoming.tiles * blockIdx.x / gridDim.x + lane_id(); tile < end_tile; tile += 32)
+    prefetch_bulk(upcoming.codes + tile * upcoming.tile_bytes, upcoming.fetched_bytes);
+#endif
 }
 
-__device__ void find_token_scales(const Args& args, int warp, float* token_scale) {
-  if (warp >= args.tokens) return;
-  const int count = ceil_div(args.norm_width, TILE_ROWS);
-  float total[OCTETS] = {};
-  for (int base = lane_id(); base < count; base += 256)
+// A warp's spans of x, over and over. Each lane copies what it will read. Loads into registers would not do: the
+// compiler waits for all of them together, and so for the newest.
+class Inputs {
+ public:
+  __device__ Inputs(const Args& args, Scratch& scratch, int warp)
+      : args(args), staged(scratch.x[warp]), warp(warp), row(args.x + lane_id() / 4 * args.columns) {
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++)
-#pragma unroll
-      for (int i = 0; i < 256; i += 32) {
-        const int token = 8 * octet + warp;
-        const bool inside = token < args.tokens && base + i < count;
-        total[octet] += inside ? args.squares[token * count + base + i] : 0;
-      }
-#pragma unroll
-  for (int octet = 0; octet < OCTETS; octet++) {
-    const float mean = __fdividef(warp_sum(total[octet]), args.norm_width);
-    if (lane_id() == 0) token_scale[8 * octet + warp] = rsqrtf(__fadd_rn(mean, args.norm_eps)) * args.norm_peak;
-  }
-}
-
-// The output that a thread finishes. It is made early, so that its loads are not the last thing a kernel waits for.
-struct Output {
-  int tile, token, row, place, adapter, rank = 0;
-  bool live;
-  float row_scale = 1, bias = 0, gain = 0, adapted = 0;
-  Element residual = 0;
-
-  // Reads nothing that the previous kernel writes.
-  __device__ Output(const Args& args, int first_tile, int end_tile, int first_unit) {
-    const int unit = first_unit + threadIdx.x / 128;
-    tile = first_tile + unit / OCTETS;
-    token = unit % OCTETS * 8 + threadIdx.x / 16 % 8;
-    row = tile * TILE_ROWS + threadIdx.x % 16;
-    place = EPILOGUE == SILU || EPILOGUE == GELU ? 8 * tile + row % 8 : row;
-    live = unit < UNITS && tile < end_tile && token < args.tokens && row < args.weights.rows;
-    if (!live) return;
-    if (CODE != DENSE) row_scale = args.weights.row_scales[row];
-    if (args.weights.bias) bias = args.weights.bias[row];
-    if (EPILOGUE == ADD_NORM && args.places) place = args.places[row];
-    if (EPILOGUE == ADD_NORM) gain = args.gain[row];
-    if (LOW_RANK) adapter = args.low_rank.tokens[token].adapter, rank = rank_of(args.low_rank, adapter);
+    for (int i = 0; i < AHEAD; i++) request(i), end_copy_group();
+    resident = next_span == 0;
   }
 
-  __device__ void read_inputs(const Args& args) {
-    if (live && EPILOGUE == ADD_NORM) residual = args.residual[token * args.out_stride + row];
-    if (live && LOW_RANK) adapted = expand(args.low_rank, token, row, adapter, rank);
+  __device__ void take(Elements<8> (&x)[CHUNKS]) {
+    await_copy_groups<AHEAD - 1>();
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk++)
+      if (lane_id() < 4 * TOKENS) x[chunk] = staged[oldest][chunk][lane_id()];
+    if (!resident) request(oldest);
+    end_copy_group();
+    oldest = oldest + 1 < AHEAD ? oldest + 1 : 0;
   }
 
-  __device__ void write(const Args& args, float y) const {
-    Element* out = static_cast<Element*>(args.out) + token * args.out_stride;
-    if constexpr (EPILOGUE == STORE) {
-      if (live) out[row] = to_element(y);
-    } else if constexpr (EPILOGUE == STORE_FLOAT) {
-      if (live) static_cast<float*>(args.out)[token * args.out_stride + row] = y;
-    } else if constexpr (EPILOGUE == ADD_NORM) {
-      const Element sum = to_element(to_float(residual) + y);
-      const float value = live ? to_float(sum) : 0, squares = warp_sum<1, 16>(__fmul_rn(value, value));
-      if (!live) return;
-      args.residual[token * args.out_stride + row] = sum;
-      out[place] = to_element(value * __fdividef(gain, args.gain_peak));
-      if (row % TILE_ROWS == 0) args.next_squares[token * ceil_div(args.weights.rows, TILE_ROWS) + tile] = squares;
-    } else {
-      const float up = __shfl_xor_sync(ALL_LANES, y, 8);
-      if (live && row % TILE_ROWS < 8) out[place] = to_element(gated(y, up, EPILOGUE == GELU));
+ private:
+  __device__ void request(int buffer) {
+#pragma unroll
+    for (int chunk = 0; chunk < CHUNKS; chunk++) {
+      const uint32_t column = (next_span + warp) * Decoder::SPAN + chunk * CHUNK + lane_id() % 4 * 8 - args.weights.lead;
+      if (lane_id() < 4 * args.outputs.tokens) copy_16(&staged[buffer][chunk][lane_id()], row + (column < args.columns ? column : 0), column < args.columns);
     }
+    next_span = next_span + WARPS < args.weights.spans ? next_span + WARPS : 0;
   }
+
+  const Args& args;
+  Elements<8> (&staged)[AHEAD][CHUNKS][4 * TOKENS];
+  const int warp;
+  const Element* row;
+  int next_span = 0, oldest = 0;
+  bool resident;  // The buffers hold whole passes, and need no refilling.
 };
+
+// A slot's tiles past the block's last hold stale bytes. Multiplying them too keeps this free of branches.
+__device__ void multiply(float (&sums)[TILES][4], const uint8_t* slot, const Elements<8> (&x)[CHUNKS], const SharedTable& table, int warp) {
+  const uint8_t *codes = slot + warp * Decoder::SPAN_BYTES, *side = slot + TILES * TILE_BYTES + warp * Decoder::SIDE_BYTES;
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; chunk++)
+#pragma unroll
+    for (int t = 0; t < TILES; t++) {
+      Operands a;
+      Decoder::decode<false>(table.span(codes + t * TILE_BYTES, side + t * SIDE_STRIDE, RUN_STRIDE), chunk, a);
+      mma(sums[t], a[0], x[chunk].pairs[0], x[chunk].pairs[1]);
+      mma(sums[t], a[1], x[chunk].pairs[2], x[chunk].pairs[3]);
+    }
+}
+
+// Lane t has token t's adapter.
+__device__ void apply_adapters(const Outputs& outputs, Adapter own, int first_tile, int end_tile, Scratch& scratch) {
+  const int first_row = first_tile * TILE_ROWS, rows = min(min(end_tile, first_tile + ADAPTED_TILES) * TILE_ROWS, outputs.rows) - first_row;
+  for (int first = 0; first < rows * outputs.tokens; first += THREADS) {
+    const int token = (first + threadIdx.x) / rows, row = (first + threadIdx.x) % rows;
+    const Adapter adapter = own.of_lane(token % 32);
+    if (token < outputs.tokens) scratch.adapted[token][row] = expand<1>(outputs.low_rank, token, first_row + row, adapter)[0];
+  }
+}
+
+// It is made early, so that its loads are not the last thing a kernel waits for.
+__device__ Output<1> output_of_thread(const Args& args, int first_tile, int end_tile) {
+  const int tile = first_tile + threadIdx.x / 128;
+  return {args.outputs, int(threadIdx.x / 16 % 8), tile * TILE_ROWS + lane_id() % 16, tile < end_tile};
+}
 
 KERNEL(vector_product, THREADS + 32, 2) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  Scratch& scratch = shared.scratch;
   WeightRing ring(shared.ring);
   release_next_kernel();
-  const int warp = warp_id(), tiles = ceil_div(args.weights.rows, TILE_ROWS);
+  const int warp = warp_id(), tiles = ceil_div(args.weights.rows, TILE_ROWS), spans = args.weights.spans;
   const int first_tile = tiles * blockIdx.x / gridDim.x, end_tile = tiles * (blockIdx.x + 1) / gridDim.x;
-  if (warp == WARPS) return stream_weights(args.weights, ring, first_tile, end_tile);
+  if (warp == WARPS) return stream_weights(args.weights, ring, first_tile, end_tile), fetch_upcoming(args.upcoming);
 
-  Output output(args, first_tile, end_tile, 0);
-  shared.scratch.table.fill(args.weights, THREADS);
+  Output<1> output = output_of_thread(args, first_tile, min(end_tile, first_tile + TILES));
+  const Adapter adapter = Adapter::of(args.outputs.low_rank, lane_id(), LOW_RANK && lane_id() < args.outputs.tokens);
+  scratch.table.fill(args.weights, THREADS);
   if (CODE == TABLE4) sync_first<THREADS>();
   await_previous_kernel();
-  Elements<8> x[AHEAD][OCTETS];
-#pragma unroll
-  for (int chunk = 0; chunk < AHEAD; chunk++) load_chunk(args, warp, chunk, x[chunk]);
-  if (args.squares) find_token_scales(args, warp, shared.scratch.token_scale);
+  Inputs inputs(args, scratch, warp);
+  Elements<8> x[CHUNKS] = {};
+  output.read_inputs(args.outputs);
+  if (warp < args.outputs.tokens) scratch.token_scale[warp] = token_scale(args.outputs, warp);
 
   for (int tile = first_tile; tile < end_tile; tile += TILES) {
-    if (tile > first_tile) output = Output(args, tile, end_tile, 0);
-    output.read_inputs(args);
-    // A slot's tiles past end_tile hold stale bytes. Multiplying them too keeps the loop free of branches.
-    float sum[UNITS][4] = {};
-    for (int first_span = 0; first_span < args.weights.spans; first_span += WARPS) {
-      const int span = first_span + warp, next_span = span + WARPS < args.weights.spans ? span + WARPS : warp;
-      const uint8_t *slot = ring.begin_read(), *codes = slot + warp * Decoder::SPAN_BYTES;
-      const uint8_t* side = slot + TILES * TILE_BYTES + warp * Decoder::SIDE_BYTES;
-      if (span < args.weights.spans) {
-#pragma unroll
-        for (int chunk = 0; chunk < CHUNKS; chunk++) {
-          auto& operand = x[chunk % AHEAD];
-#pragma unroll
-          for (int t = 0; t < TILES; t++) {
-            Operands a;
-            Decoder::decode<false>(shared.scratch.table.span(codes + t * TILE_BYTES, side + t * SIDE_STRIDE, RUN_STRIDE), chunk, a);
-#pragma unroll
-            for (int step = 0; step < 2; step++)
-#pragma unroll
-              for (int octet = 0; octet < OCTETS; octet++)
-                mma(sum[t * OCTETS + octet], a[step], operand[octet].pairs[2 * step], operand[octet].pairs[2 * step + 1]);
-          }
-          load_chunk(args, chunk + AHEAD < CHUNKS ? span : next_span, (chunk + AHEAD) % CHUNKS, operand);
-        }
-      }
+    const int pass_end = min(end_tile, tile + TILES);
+    if (tile > first_tile) output = output_of_thread(args, tile, pass_end), output.read_inputs(args.outputs);
+    if (LOW_RANK && (tile - first_tile) % ADAPTED_TILES == 0) {
+      if (tile > first_tile) sync_first<THREADS>();
+      apply_adapters(args.outputs, adapter, tile, end_tile, scratch);
+    }
+    float sums[TILES][4] = {};
+    for (int first_span = 0; first_span < spans; first_span += WARPS) {
+      inputs.take(x);
+      const uint8_t* slot = ring.begin_read();
+      if (first_span + warp < spans) multiply(sums, slot, x, scratch.table, warp);
       ring.end_read();
     }
 
 #pragma unroll
-    for (int unit = 0; unit < UNITS; unit += 2) {
-      auto& partial = shared.scratch.partial;
-      if (unit > 0 || tile > first_tile) sync_first<THREADS>();
+    for (int first = 0; first < TILES; first += 2) {
+      if (first > 0 || tile > first_tile) sync_first<THREADS>();
 #pragma unroll
-      for (int i = unit; i < least(unit + 2, UNITS); i++)
-        partial[i - unit][warp][lane_id()] = {sum[i][0], sum[i][1], sum[i][2], sum[i][3]};
-      const Output current = output;
-      if (unit + 2 < UNITS) output = Output(args, tile, end_tile, unit + 2), output.read_inputs(args);
+      for (int t = first; t < least(first + 2, TILES); t++)
+        scratch.partial[t - first][warp][lane_id()] = {sums[t][0], sums[t][1], sums[t][2], sums[t][3]};
+      const Output<1> current = output;
+      if (first + 2 < TILES) output = output_of_thread(args, tile + first + 2, pass_end), output.read_inputs(args.outputs);
       sync_first<THREADS>();
-      float y = 0;
+      float y = 0, adapted = 0;
       if (current.live) {
-        const int row = current.row % TILE_ROWS, token = current.token % 8;
+        const int row = current.row % TILE_ROWS, token = current.token;
 #pragma unroll
-        for (int w = 0; w < WARPS; w++)
-          y += (&partial[threadIdx.x / 128][w][row % 8 * 4 + token / 2].x)[row / 8 * 2 + token % 2];
-        y = fmaf(fmaf(y, current.row_scale, current.adapted), args.squares ? shared.scratch.token_scale[current.token] : 1, current.bias);
+        for (int w = 0; w < WARPS; w++) y += (&scratch.partial[threadIdx.x / 128][w][row % 8 * 4 + token / 2].x)[row / 8 * 2 + token % 2];
+        if (LOW_RANK) adapted = scratch.adapted[token][(current.row - first_tile * TILE_ROWS) % (ADAPTED_TILES * TILE_ROWS)];
       }
-      current.write(args, y);
+      current.write(args.outputs, {y}, {adapted}, scratch.token_scale[current.token]);
     }
   }
+  await_copies();
 }

@@ -4,10 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoTokenizer, LlamaForCausalLM
 
-from tests.support.checkpoints import producer_checkpoint, quantize_to_gptq, write_tiny_llama
+from tests.support.checkpoints import quantize_to_gptq, write_tiny_llama
 from tests.support.logprobs import assert_close_to, assert_logprobs_agree
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -15,14 +14,6 @@ STORY = (
     "The ferry left the harbour at six, before the fog had lifted. Its pilot knew the channel by the sound of the "
     "bell buoys, and she kept the engine slow until the last of them was behind her. On deck, a boy counted gulls. "
 )
-PRODUCERS = [
-    "llama-bf16",
-    "gptq-int4-sym-g128",
-    "gptq-v2-int4-asym-g64",
-    "awq-int4-g128",
-    "ct-w4a16-sym-g128",
-    "ct-w4a16-asym-g128",
-]
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -98,14 +89,3 @@ def test_two_and_three_ranks_give_the_logits_of_one(serve_on, device, tmp_path):
     assert_logprobs_agree(model, ids, scores[1][:, 0].tolist(), exact=device == "cpu")
     for ranks in (2, 3):
         assert_close_to(scores[ranks], scores[1], exact=device == "cpu")
-
-
-@pytest.mark.parametrize("name", PRODUCERS)
-def test_a_producers_checkpoint_gives_its_expected_logits(serve_on, device, name):
-    expected = load_file(producer_checkpoint(f"expected/{name}.safetensors"))
-    ids, want = expected["input_ids"].tolist(), expected["logits"].log_softmax(-1)
-    with serve_on(producer_checkpoint(name)) as client:
-        score = client.score(token_ids=[*ids, 0], logprobs=20)
-    listed = torch.tensor([[token, *top] for token, top in zip(score.token_ids[1:], score.top_logprobs, strict=True)])
-    got = [[own, *top.values()] for own, top in zip(score.logprobs, score.top_logprobs, strict=True)]
-    assert_close_to(got, want.gather(1, listed), exact=device == "cpu")

@@ -90,7 +90,7 @@ def test_product_matches_reference(target, form, dtype, kernel):
     skip_unless_usable(rig, kernel, form, target)
     # Each case is another variant, which the emulator takes seconds to compile.
     few = target.emulated and form not in ("bf16", "int4")
-    for tokens, rows, columns in CASES[kernel][1:2] if few else CASES[kernel]:
+    for tokens, rows, columns in CASES[kernel][1:4:2] if few else CASES[kernel]:
         ours, theirs = weights(rig, form, rows, columns, bias=tokens != 13)
         x, want = padded_input(rig, tokens, columns), torch.empty(tokens, rows)
         got = rig.poisoned(tokens + 1, round_up(rows, 8) + 8)
@@ -145,7 +145,7 @@ def test_gated_product_matches_reference(target, form, kernel, activation):
     rig.assert_close(got, want, roundings=3)
 
 
-@pytest.mark.parametrize(("tokens", "kernel"), [(1, VECTOR), (21, VECTOR), (50, MATRIX), (50, LIBRARY)])
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, VECTOR), (7, VECTOR), (21, VECTOR), (50, MATRIX), (50, LIBRARY)])
 def test_each_token_gets_its_own_adapter(target, tokens, kernel):
     rig = Rig(target)
     skip_unless_usable(rig, kernel, "int4", target)
@@ -182,11 +182,13 @@ def down_norm_up(backend, x, residual, down, norm, up):
     return out
 
 
-@pytest.mark.parametrize(("form", "dtype"), [("bf16", "bf16"), ("bf16", "fp16"), ("int4-act-order", "bf16")])
+@pytest.mark.parametrize(
+    ("form", "dtype"), [("bf16", "bf16"), ("bf16", "fp16"), ("int4-act-order", "bf16"), ("fp8-block", "bf16")]
+)
 def test_deferred_norm_matches_reference_and_gives_a_row_the_same_bits_in_any_batch(target, form, dtype):
     rig = Rig(target, DTYPES[dtype])
     hidden = (432 if target.emulated else 4432) - (8 if form == "bf16" else 0)
-    down, up = weights(rig, form, hidden, 1160), weights(rig, form, 200, hidden)
+    down, up = weights(rig, form, hidden, 1160), weights(rig, form, 1320 if target.emulated else 29_000, hidden)
     x, residual, gain = rig.random(32, 1160), rig.random(32, hidden), rig.random(hidden, scale=4)
     residual[5, 7] = 30_000  # Times the gain, this would overflow fp16.
     residual = residual.to(rig.dtype).float()
@@ -201,6 +203,17 @@ def test_deferred_norm_matches_reference_and_gives_a_row_the_same_bits_in_any_ba
         assert all(map(torch.equal, run(rows), (got[rows], got_residual[rows])))
     rig.assert_close(got, down_norm_up(rig.reference, x, residual, down[1], make_norm(gain, 1e-5), up[1]), roundings=3)
     rig.assert_close(got_residual, residual)
+
+
+def test_partial_sums_of_many_tokens_go_straight_into_the_norm(target):
+    rig = Rig(target)
+    skip_unless_usable(rig, MATRIX, "int4", target)
+    ours, theirs = weights(rig, "int4", 72, 3000)
+    x, residual, gain = rig.random(40, 3000), rig.random(40, 72), rig.random(72)
+    got, want, norm = rig.poisoned(40, 72), torch.empty(40, 72), make_norm(gain.to(rig.device), 1e-5)
+    rig.cuda.product_add_norm(Activations(rig.ours(x)), Product(ours, MATRIX), rig.ours(residual), norm, got)
+    rig.reference.product_add_norm(Activations(x), Product(theirs, MATRIX), residual, make_norm(gain, 1e-5), want)
+    rig.assert_close(got, want, roundings=3)
 
 
 @pytest.mark.parametrize("form", ["bf16", "affine4", "affine8", "nvfp4", "fp8"])

@@ -26,7 +26,14 @@ class LocalRank:
         source = open_source(folder, self.spec, device, settings.random_weights)
         self.decoder = build_decoder(self.context, self.spec, source, lambda done: None)
         self.runner = Runner(self.decoder, pages, self.spec.vocab_size)
-        self.scheduler = Scheduler(self.context.backend.state.limits, pages, settings.prefix_cache, 1e4)
+        self.scheduler = Scheduler(
+            self.context.backend.state.limits,
+            pages,
+            settings.prefix_cache,
+            1e4,
+            settings.adapter_slots,
+            self.spec.long_rope_after,
+        )
         self.stream = self.context.buffers.compute_stream
         torch.get_device_module(device).synchronize()
 

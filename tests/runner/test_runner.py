@@ -6,11 +6,15 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
+from oarlock.checkpoint.source import open_source
+from oarlock.core.plan import Admission, PageGrant, Row, StepPlan
 from oarlock.core.requests import Request, Sampling
+from oarlock.formats.decode_copies import make_copy
+from oarlock.formats.low_rank import LowRankWeight
 from tests.kernels.rig import Target
 from tests.runner.harness import LocalRank
 from tests.support.checkpoints import quantize_to_gptq, write_tiny_llama
-from tests.support.logprobs import assert_logprobs_agree
+from tests.support.logprobs import assert_close_to, assert_logprobs_agree, logprobs_of
 
 ODD = {
     "vocab_size": 301,
@@ -95,3 +99,53 @@ def test_a_request_has_the_same_bits_alone_and_among_others(checkpoint, target):
     among_others = generate(rank, batch, 60)
     for index in (0, 1, 20):
         assert generate(rank, [batch[index]], 60) == [among_others[index]]
+
+
+def test_a_decode_copy_serves_decoding_and_leaves_prefill_exact(target, tmp_path):
+    model = LlamaForCausalLM.from_pretrained(write_tiny_llama(tmp_path), dtype=torch.float32)
+    (prompt,) = prompts(40)
+    ((token_ids, logprobs),) = generate(LocalRank(tmp_path, target, decode_weights="int4").warm_up(), [prompt], 20)
+    with torch.inference_mode():
+        exact = model(torch.tensor([prompt]))
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.weight.copy_(make_copy(module.weight.bfloat16(), "int4").dequantize(torch.float32))
+        copied = model(torch.tensor([token_ids[:-1]]), past_key_values=exact.past_key_values)
+    want = torch.cat((exact.logits[0, -1:], copied.logits[0])).log_softmax(-1)[range(20), token_ids]
+    assert_close_to(logprobs, want, exact=target is None)
+
+
+def test_fp8_kv_halves_the_pool_and_stays_near_transformers(target, tmp_path):
+    model = LlamaForCausalLM.from_pretrained(write_tiny_llama(tmp_path), dtype=torch.float32)
+    rank = LocalRank(tmp_path, target, fp8_kv=True).warm_up()
+    assert rank.decoder.pool.token_bytes == 2 * 2 * 2 * 64
+    batch = prompts(200, 9)
+    for prompt, (token_ids, logprobs) in zip(batch, generate(rank, batch, 30), strict=True):
+        assert 0.01 < (torch.tensor(logprobs) - logprobs_of(model, prompt + token_ids, 30)).abs().mean() < 0.15
+
+
+def test_an_adapter_applies_over_act_order_weights(target, tmp_path):
+    """The kernels keep such weights' columns in another order, which the adapter must follow."""
+    write_tiny_llama(tmp_path, intermediate_size=424)
+    rank = LocalRank(tmp_path, target, random_weights="int4-act-order", lora_folder=".", max_lora_rank=12).warm_up()
+    model = LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    source = open_source(tmp_path, rank.spec, rank.context.buffers.device, "int4-act-order")
+    adapter, generator = {}, torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        module, shape = name.removesuffix(".weight"), tuple(parameter.shape)
+        if parameter.ndim == 1:
+            parameter.data = source.vector(name, *shape).float().cpu()
+            continue
+        parameter.data = source.linear(module, shape, *map(range, shape)).dequantize(torch.float32).cpu()
+        if module.endswith("_proj") and not module.endswith("0.self_attn.k_proj"):
+            shrink, expand = (torch.randn(size, generator=generator) for size in ((11, shape[1]), (shape[0], 11)))
+            adapter[module] = LowRankWeight(shrink / shape[1] ** 0.5, expand / 6)
+            parameter.data += adapter[module].expand @ adapter[module].shrink
+
+    with rank.context.buffers.on(rank.stream):
+        rank.runner.load_adapter(1, adapter)
+        for (prompt,) in (prompts(20), prompts(90)):
+            admission = Admission(0, prompt, len(prompt), WITH_LOGPROBS, score=True, adapter=1)
+            row = Row(0, 0, len(prompt) - 1, len(prompt) - 1)
+            rank.runner.launch(StepPlan([admission], [PageGrant(0, 0, list(range(6)))], [row]))
+            assert_logprobs_agree(model, prompt, rank.runner.collect().logprobs, exact=target is None)

@@ -10,9 +10,14 @@ def assert_close_to(got, want, exact):
     assert error.max() < largest and error.mean() < mean, f"largest error {error.max():.4f}, mean {error.mean():.4f}"
 
 
-def assert_logprobs_agree(model, token_ids, logprobs, exact):
-    """`logprobs` are those of the last of `token_ids`."""
+def logprobs_of(model, token_ids, count):
+    """Those of the last `count` tokens."""
     ids = torch.tensor(token_ids)
     with torch.inference_mode():
-        want = model(ids[None, :-1], logits_to_keep=len(logprobs)).logits[0].log_softmax(-1)
-    assert_close_to(logprobs, want.gather(1, ids[-len(logprobs) :, None])[:, 0], exact)
+        logits = model(ids[None, :-1], logits_to_keep=count).logits[0]
+    return logits.float().log_softmax(-1).gather(1, ids[-count:, None])[:, 0]
+
+
+def assert_logprobs_agree(model, token_ids, logprobs, exact):
+    """`logprobs` are those of the last of `token_ids`."""
+    assert_close_to(logprobs, logprobs_of(model, token_ids, len(logprobs)), exact)

@@ -16,6 +16,7 @@
 #define __grid_constant__
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
@@ -109,6 +110,11 @@ static int __float_as_int(float value) { return std::bit_cast<int>(value); }
 static float __fmul_rn(float a, float b) { return a * b; }
 static float __fadd_rn(float a, float b) { return a + b; }
 static float __fdividef(float a, float b) { return a / b; }
+static float __fdiv_rn(float a, float b) { return a / b; }
+static uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+  return sum;
+}
 static float rsqrtf(float value) { return 1 / sqrtf(value); }
 #define __expf expf
 #define __logf logf

@@ -32,6 +32,7 @@ static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 }
 static float exp2_fast(float power) { return exp2f(power); }
 static void prefetch(const void*) {}
+static void prefetch_bulk(const void*, int) {}
 
 struct Fragments { uint32_t a[4], b[2]; };
 
@@ -108,6 +109,8 @@ static void copy_16(void* to, const void* from, bool valid) {
   emulator::require((uintptr_t(to) | uintptr_t(from)) % 16 == 0, "a copy is not aligned");
   valid ? memcpy(to, from, 16) : memset(to, 0, 16);
 }
+static void end_copy_group() {}
+template <int PENDING> static void await_copy_groups() {}
 static void await_copies() {}
 
 static void copy_bulk(uint8_t* to, const uint8_t* from, int bytes, uint64_t* barrier) {

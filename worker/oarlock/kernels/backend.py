@@ -58,7 +58,7 @@ class Backend(Protocol):
     def product_add_norm(
         self, x: Activations, product: Product, residual: Tensor, norm: Norm, out: Tensor
     ) -> Activations:
-        """A vector product whose result goes through add_norm."""
+        """A product whose result goes through add_norm."""
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
         """out = activation(gate) * up. The inputs are [tokens, pieces, PIECE], with pieces equally far apart."""

@@ -53,6 +53,11 @@ class Matrix:
         return self.decoding.code != "DENSE"
 
     @property
+    def tiled(self) -> bool:
+        """Its codes are in the order of use, and not row-major."""
+        return self.data.ndim == 3
+
+    @property
     def step_bytes(self) -> int:
         """What a vector product reads."""
         return sum(tensor.nbytes for tensor in (self.data, self.side, self.row_scales) if tensor is not None)

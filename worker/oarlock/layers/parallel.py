@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oarlock.formats.weight import same_format
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import VECTOR_TOKENS, Activations, Change, Norm
+from oarlock.kernels.operands import Activations, Change, Norm
 from oarlock.kernels.state import StepShape
 from oarlock.layers.context import RankContext
 from oarlock.layers.projection import Linear, Projection
@@ -59,7 +59,7 @@ class RowParallel:
     def __call__(self, x: Activations, residual: Tensor, norm: Norm | None, step: StepShape) -> Activations:
         context = self._context
         normed = context.scratch(Region.NORMED, *residual.shape)
-        if self._plain and norm and step.tokens <= VECTOR_TOKENS:
+        if self._plain and norm:
             return context.backend.product_add_norm(x, self.projection.product(step), residual, norm, normed)
         delta = context.scratch(Region.DELTA, *residual.shape)
         self.projection(x, step, delta)

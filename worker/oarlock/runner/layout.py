@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock.core.plan import CONTINUE, Row
+from oarlock.core.plan import CONTINUE, Row, StepLimits
 from oarlock.kernels.state import DeviceState, StepShape
 from oarlock.runner.uploads import Uploads
 
@@ -26,22 +26,35 @@ def _sizes(least: int, most: int) -> list[int]:
     return [*sizes, most]
 
 
+def step_shapes(limits: StepLimits, adapters: bool) -> list[StepShape]:
+    """Every shape that a step is padded to."""
+    phases = ((True, _sizes(1, limits.slots)), (False, _sizes(8, limits.tokens)))
+    return [
+        StepShape(size, decoding, adapted)
+        for decoding, sizes in phases
+        for size in sizes
+        for adapted in {False, adapters}
+    ]
+
+
+def logit_sizes(limits: StepLimits) -> list[int]:
+    """Every count of logits that a tiled step's are padded to."""
+    return _sizes(8, limits.logits)
+
+
 def _padded(count: int, sizes: list[int]) -> int:
     return sizes[bisect_left(sizes, count)]
 
 
 class Arranger:
-    def __init__(self, state: DeviceState, uploads: Uploads, adapters: bool) -> None:
+    def __init__(self, state: DeviceState, uploads: Uploads) -> None:
         self._state = state
         self._uploads = uploads
-        self._token_sizes = {True: _sizes(1, state.limits.slots), False: _sizes(8, state.limits.tokens)}
-        self.shapes = [
-            StepShape(size, decoding, adapted)
-            for decoding, sizes in self._token_sizes.items()
-            for size in sizes
-            for adapted in {False, adapters}
-        ]
-        self.logit_sizes = _sizes(8, state.limits.logits)
+        shapes = step_shapes(state.limits, adapters=False)
+        self._token_sizes = {
+            phase: [shape.tokens for shape in shapes if shape.decoding == phase] for phase in (True, False)
+        }
+        self._logit_sizes = logit_sizes(state.limits)
 
     def arrange(self, rows: Sequence[Row], adapters: bool) -> Layout:
         """Uploads the rows too."""
@@ -59,5 +72,5 @@ class Arranger:
             first_token += row.count
         self._uploads.put(self._state.rows, 0, words)
         self._uploads.put(self._state.row_count, 0, len(rows))
-        logits = shape.tokens if not tiled else _padded(len(result_rows), self.logit_sizes) if result_rows else 0
+        logits = shape.tokens if not tiled else _padded(len(result_rows), self._logit_sizes) if result_rows else 0
         return Layout(shape, logits, result_rows, result_slots)

@@ -11,11 +11,20 @@ from oarlock.formats.low_rank import Adapter
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, StepShape
 from oarlock.models.decoder import Decoder
-from oarlock.runner.layout import Arranger, Layout
+from oarlock.runner.layout import Arranger, Layout, logit_sizes, step_shapes
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 
 STEPS_IN_FLIGHT = 2
+
+
+def step_work(decoder: Decoder, token_limit: int) -> dict[StepShape | int, Callable[[], None]]:
+    """All that a rank ever launches: by a step's shape, or by the count of logits that finish a tiled step."""
+    limits, adapters = decoder.context.limits, decoder.context.settings.adapter_slots > 0
+    return {
+        **{shape: partial(decoder.step, shape, token_limit) for shape in step_shapes(limits, adapters)},
+        **{logits: partial(decoder.finish, logits, token_limit) for logits in logit_sizes(limits)},
+    }
 
 
 class _Download:
@@ -35,12 +44,8 @@ class Runner:
         self._state = context.backend.state
         self._uploads = Uploads(self._state.words, buffers)
         self._slots = Slots(self._state, self._uploads, token_limit)
-        self._arranger = Arranger(self._state, self._uploads, context.settings.adapter_slots > 0)
-        # By a step's shape, or by the count of logits that finish a tiled one. `warm_up` turns them into graphs.
-        self._work: dict[StepShape | int, Callable[[], None]] = {
-            **{shape: partial(decoder.step, shape, token_limit) for shape in self._arranger.shapes},
-            **{logits: partial(decoder.finish, logits, token_limit) for logits in self._arranger.logit_sizes},
-        }
+        self._arranger = Arranger(self._state, self._uploads)
+        self._work = step_work(decoder, token_limit)  # `warm_up` turns each into a graph.
         self._downloads = deque(_Download(self._state, buffers) for _ in range(STEPS_IN_FLIGHT))
         self._in_flight: deque[tuple[Layout, dict[int, int], _Download]] = deque()
         self._rows: list[Row] = []

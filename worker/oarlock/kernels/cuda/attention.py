@@ -35,7 +35,7 @@ class PagedAttention:
         self._state = state
         self._most_tokens = max(state.limits.slots, VECTOR_TOKENS)  # That use decode attention in one step.
         self._kinds: list[_Kind] = []
-        self._kind_table = self._counts = state.words.new_empty(0)
+        self._kind_table = self._counts = state.words.new_zeros(1)
 
     def expect(self, heads: Heads) -> None:
         if (kind := self._kind(heads)) not in self._kinds:
@@ -105,7 +105,7 @@ class PagedAttention:
                 tokens=self._state.tokens,
                 token_count=shape.tokens,
             )
-        places = None if shape.tiled else places
+        places = places if shape.tokens <= VECTOR_TOKENS else None
         self._decode(heads, shape, defines, arguments | {"places": places})
         if shape.tiled:
             self._prefill(heads, pages, defines, arguments)

@@ -18,7 +18,7 @@ from oarlock.kernels.cuda.adapters import Adapters
 from oarlock.kernels.cuda.attention import PagedAttention
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.cuda.library import LibraryProducts
-from oarlock.kernels.cuda.products import SPLIT_BYTES, Products, decoder_defines, weights_argument
+from oarlock.kernels.cuda.products import Products, decoder_defines, weights_argument
 from oarlock.kernels.cuda.sampler import MAX_VOCAB_SIZE, Sampler
 from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Change, Matrix, Norm, Product, ProductKernel
 from oarlock.kernels.state import DeviceState, StepShape
@@ -68,9 +68,8 @@ class CudaBackend:
             reserve(Region.INPUT, self.dtype, tokens, matrix.columns)
         if matrix.activations:
             self._library.expect_fp8(matrix, tokens)
-        if matrix.packed and ProductKernel.MATRIX in self.kernels:
-            reserve(Region.WORKSPACE, torch.uint8, SPLIT_BYTES)
-        elif matrix.packed:
+        self._products.expect(matrix)
+        if matrix.packed and ProductKernel.MATRIX not in self.kernels:
             self._library.expect_unpacking(matrix)
         return matrix
 
@@ -114,16 +113,18 @@ class CudaBackend:
     def add_norm(self, residual: Tensor, change: Change | None, norm: Norm | None, out: Tensor) -> Activations:
         tokens, hidden = residual.shape
         delta, delta_norm, scale = change or (None, None, 1.0)
+        places = norm.places if norm and tokens <= VECTOR_TOKENS else None  # Scattered writes are slow in bulk.
+        split = delta is not None and delta.ndim == 3  # Then it is a product's partial sums.
         self._launcher.launch_small(
             "add_norm",
             tokens,
             512,
             tokens,
             residual=residual,
-            delta=delta,
+            **({"partials": delta, "splits": len(delta)} if delta is not None and split else {"delta": delta}),
             delta_gain=delta_norm and delta_norm.gain,
             gain=norm and norm.gain,
-            places=norm and norm.places,
+            places=places,
             out=out,
             tokens=tokens,
             hidden=hidden,
@@ -131,7 +132,7 @@ class CudaBackend:
             eps=norm and norm.eps,
             residual_scale=scale,
         )
-        return Activations(residual) if norm is None else Activations(out, norm.places is not None)
+        return Activations(residual) if norm is None else Activations(out, places is not None)
 
     def product(self, x: Activations, product: Product, out: Tensor) -> None:
         self._multiply(x, product, "STORE" if out.dtype == self.dtype else "STORE_FLOAT", out)
@@ -149,6 +150,14 @@ class CudaBackend:
     def product_add_norm(
         self, x: Activations, product: Product, residual: Tensor, norm: Norm, out: Tensor
     ) -> Activations:
+        if len(out) > VECTOR_TOKENS:
+            delta, partials = self._buffers.view(Region.DELTA, self.dtype, *out.shape), None
+            if product.kernel is ProductKernel.MATRIX and product.low_rank is None:
+                values = self._in_order(x, product.matrix).values
+                partials = self._products.matrix_or_partials(values, product.matrix, "STORE", delta)
+            else:
+                self.product(x, product, delta)
+            return self.add_norm(residual, Change(delta if partials is None else partials), norm, out)
         tiles = ceil_div(product.matrix.rows, packing.TILE_ROWS)
         squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), tiles)
         gains = {"gain": norm.gain, "gain_peak": norm.peak, "places": norm.places}
@@ -157,11 +166,10 @@ class CudaBackend:
 
     def _multiply(self, x: Activations, product: Product, epilogue: str, out: Tensor, **add_norm: Any) -> None:
         matrix, kernel, low_rank = product
-        if matrix.order is not None and not x.ordered:
-            x = x._replace(values=self._reordered(x.values, matrix.order))
+        x = self._in_order(x, matrix)
         fused = self._adapters.shrink(x.values, low_rank) if low_rank and len(out) <= VECTOR_TOKENS else None
         if kernel is ProductKernel.VECTOR:
-            self._products.vector(x, matrix, epilogue, out, fused, **add_norm)
+            self._products.vector(x, matrix, epilogue, out, low_rank=fused, **add_norm)
         elif kernel is ProductKernel.MATRIX:
             self._products.matrix(x.values, matrix, epilogue, out)
         elif kernel is ProductKernel.FP8:
@@ -171,22 +179,24 @@ class CudaBackend:
         if low_rank and not fused:
             self._adapters.add(x.values, low_rank, out)
 
-    def _reordered(self, x: Tensor, order: Tensor) -> Tensor:
-        tokens, pieces = len(x), len(order) // PIECE
+    def _in_order(self, x: Activations, matrix: Matrix) -> Activations:
+        if (order := matrix.order) is None or x.ordered:
+            return x
+        tokens, pieces = len(x.values), len(order) // PIECE
         out = self._buffers.view(Region.INPUT, self.dtype, tokens, len(order))
         self._launcher.launch_small(
             "reorder_columns",
             ceil_div(tokens * pieces, 256),
             256,
             tokens,
-            x=x,
+            x=x.values,
             order=order,
             out=out,
             tokens=tokens,
             pieces=pieces,
-            x_stride=x.stride(0),
+            x_stride=x.values.stride(0),
         )
-        return out
+        return x._replace(values=out, ordered=True)
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
         tokens, pieces, _ = gate.shape

@@ -47,7 +47,7 @@ class LibraryProducts:
                 )
                 _multiply(x, values[:rows, matrix.lead :], out[:, first : first + rows])
         if matrix.bias is not None:
-            out += matrix.bias
+            out += matrix.bias[: matrix.rows]
 
     def fp8(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         assert matrix.activations is not None and matrix.fp8_scales is not None
@@ -74,12 +74,13 @@ class LibraryProducts:
             scales.view(groups, tokens).T if groups > 1 else scales.view(tokens, 1),
             matrix.fp8_scales,
             out_dtype=x.dtype,
+            use_fast_accum=groups == 1,
             out=result,
         )
         if not direct:
             out.copy_(result)
         if matrix.bias is not None:
-            out += matrix.bias
+            out += matrix.bias[: matrix.rows]
 
 
 def _unpacked_shape(matrix: Matrix) -> tuple[int, int]:

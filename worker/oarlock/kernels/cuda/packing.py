@@ -22,7 +22,7 @@ _ONE_FMA_SHORTFALL = 2.0**33
 
 
 def span_count(matrix: Matrix) -> int:
-    if matrix.data.ndim == 3:
+    if matrix.tiled:
         return matrix.data.shape[1]
     return matrix.data.shape[1] // (PACKED_SPAN if matrix.packed else DENSE_SPAN)
 
@@ -37,7 +37,7 @@ def pack(weight: Weight | CorrectedWeight, bias: Tensor | None, dtype: torch.dty
         matrix = replace(_Packer(weight.base, dtype).matrix(), decoding=decoding, side=correction.data)
     else:
         matrix = _with_fp8_operands(_Packer(weight, dtype).matrix(), weight, dtype)
-    return replace(matrix, bias=None if bias is None else bias.float())
+    return replace(matrix, bias=None if bias is None else pad(bias.float(), (0, -rows % TILE_ROWS)))
 
 
 def _padded(tensor: Tensor, columns: int) -> Tensor:

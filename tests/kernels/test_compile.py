@@ -1,0 +1,68 @@
+"""NVRTC needs no GPU. The variants are those that real models would launch."""
+
+import json
+
+import pytest
+import torch
+
+from oarlock.bench.shapes import SHAPES
+from oarlock.checkpoint.config import read_spec
+from oarlock.core.settings import Settings
+from oarlock.engine.preview import empty_decoder
+from oarlock.kernels.cuda.compiler import SOURCES, Compiler
+from oarlock.kernels.cuda.gpu import H100, Gpu
+from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.state import StepShape
+
+GPUS = {
+    "sm_80": Gpu((8, 0), 108, 166_912, hopper=False),
+    "sm_89": Gpu((8, 9), 142, 101_376, hopper=False),
+    "sm_90": H100,
+    "sm_100": Gpu((10, 0), 148, 232_448, hopper=True),
+    "sm_120": Gpu((12, 0), 170, 101_376, hopper=False),
+}
+# A shape, changes to its config, and settings.
+MODELS = [
+    ("8b", {}, {"random_weights": "int4-act-order", "lora_folder": "."}),
+    ("8b", {}, {"random_weights": "fp8-block", "fp8_kv": True}),
+    ("gemma4-31b", {"layer_types": ["sliding_attention", "full_attention"]}, {"random_weights": "nvfp4"}),
+    ("1b", {"dtype": "float16"}, {"random_weights": "bf16", "decode_weights": "fp8+int4"}),
+    ("qwen3-4b", {}, {"random_weights": "affine8"}),
+]
+
+
+class Recorder(Launcher):
+    def _tensor_map(self, *_):
+        return b""
+
+    def _run(self, variant, *_):
+        self._functions[variant] = None
+
+
+def launched_variants(gpu, folder):
+    variants = {}
+    for name, changes, options in MODELS:
+        (folder / "config.json").write_text(json.dumps(SHAPES[name] | {"num_hidden_layers": 2} | changes))
+        spec, settings = read_spec(folder), Settings(model="", **options)
+        launcher = Recorder(gpu, getattr(torch, spec.dtype), folder)
+        decoder = empty_decoder(settings, folder, spec, 0, launcher)
+        decoder.pool.allocate(8)
+        for tokens, decoding in ((1, True), (32, True), (64, True), (2048, False)):
+            decoder.step(StepShape(tokens, decoding, settings.adapter_slots > 0), spec.vocab_size)
+        decoder.finish(8, spec.vocab_size)
+        variants |= launcher._functions
+    return list(variants)
+
+
+@pytest.mark.parametrize("every_variant", [False, pytest.param(True, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", GPUS)
+def test_every_kernel_compiles(name, every_variant, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *_, **__: None)  # It takes no meta tensors.
+    gpu = GPUS[name]
+    variants = launched_variants(gpu, tmp_path)
+    absent = {"unpack_weights"} if gpu.has_warpgroup_products else {"matrix_product"}
+    absent |= set() if gpu.has_fp8 else {"quantize_rows"}
+    assert {variant.kernel for variant in variants} == {path.stem for path in SOURCES.glob("*.cu")} - absent
+    compiler = Compiler(gpu.architecture, tmp_path)
+    for variant in variants if every_variant else {variant.kernel: variant for variant in variants}.values():
+        assert compiler.cubin(variant).startswith(b"\x7fELF")

@@ -1,0 +1,51 @@
+"""`oarlock plan`: what serving with these flags would run and take on an H100."""
+
+import argparse
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import astuple
+from pathlib import Path
+
+import torch
+
+from oarlock.checkpoint.config import read_spec
+from oarlock.checkpoint.locate import locate_headers
+from oarlock.cli.flags import add_settings, read_settings
+from oarlock.core.sharding import check_rank_count
+from oarlock.engine.preview import choices, empty_decoder, memory_needs
+from oarlock.kernels.cuda.gpu import H100
+from oarlock.kernels.cuda.launcher import Launcher
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_settings(args)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = locate_headers(settings.model, settings.revision, Path(scratch))
+        spec = read_spec(folder)
+        check_rank_count(spec, settings.gpus)
+        launcher = Launcher(H100, getattr(torch, spec.dtype), Path(scratch))
+        decoders = [empty_decoder(settings, folder, spec, rank, launcher) for rank in range(settings.gpus)]
+
+    print("Kernels of GPU 0 on an H100, by the tokens in a step:")
+    counts = Counter(choices(decoders[0]))
+    _print_table(
+        [("count", "role", "weight", "decode", "prefill"), *((count, *astuple(each)) for each, count in counts.items())]
+    )
+    print("\nMemory in GB. The KV pool takes what is left:")
+    rows: list[Sequence[object]] = [("GPU", *memory_needs(decoders[0]), "total", "KV of 1000 tokens")]
+    for rank, decoder in enumerate(decoders):
+        sizes = memory_needs(decoder).values()
+        rows.append((rank, *(f"{size / 1e9:.2f}" for size in (*sizes, sum(sizes), 1000 * decoder.pool.token_bytes))))
+    _print_table(rows)
+    return 0
+
+
+def _print_table(rows: Sequence[Sequence[object]]) -> None:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
