@@ -157,7 +157,7 @@ def _own_node(environment: dict[str, str], start: Callable[[Path], Callable[[], 
         # Even with no dashboard, Ray starts a process that asks cloud metadata addresses where it is running. Do not
         # start it, and leave in Ray's home the file that would answer its question first.
         Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
-        Node.start_monitor = lambda _: None  # type: ignore[method-assign, assignment]  # The autoscaler has no work.
+        Node.start_monitor = lambda _: None  # type: ignore[method-assign]  # The autoscaler has no work.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         with _moved_home(home):
             stop = start(home / "ray")  # Ray opens this folder to every user; the one above stays shut.
