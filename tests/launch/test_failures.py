@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import LlamaForCausalLM
 
 from oarlock.core.errors import OarlockError
-from oarlock.launch.failure import Evidence, Failure
+from oarlock.launch.failure import raised
 from tests.driver.expect import eventually, health, status
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
@@ -84,6 +84,6 @@ def test_no_stream_is_lost_to_ranks_that_die_raise_stop_or_hang(pytestconfig, tm
 
 
 def test_the_cause_sorts_before_its_consequences():
-    lost = Failure(Evidence.LOST_PEER, "lost", when=1)
-    cause, echo = Failure(Evidence.RAISED, "out of memory", when=2), Failure(Evidence.RAISED, "a reset", when=3)
-    assert min(lost, echo, cause) == cause
+    lost = raised(0, RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer"))
+    cause, echo = raised(2, MemoryError()), raised(1, RuntimeError("a reset"))
+    assert min(lost, echo, cause).message == "rank 2 failed:\nMemoryError"

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import traceback
 from contextlib import closing
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from oarlock.comm.channel import ChannelClosed
 from oarlock.core.errors import OarlockError, StartupError
 from oarlock.core.settings import LOOPBACK, RankConfig, StoreSocket
 from oarlock.engine.control import Control
-from oarlock.launch.failure import Evidence, Failure
+from oarlock.launch.failure import Evidence, Failure, raised
 
 
 class Seat(NamedTuple):
@@ -48,8 +47,8 @@ class Rank:
             return Failure(Evidence.EXPLAINED, str(error))
         except ChannelClosed:
             return Failure(Evidence.LOST_PEER, f"rank {config.rank} lost its connection")
-        except Exception:
-            return Failure(Evidence.RAISED, f"rank {config.rank} failed:\n{traceback.format_exc().rstrip()}")
+        except Exception as error:
+            return raised(config.rank, error)
         return None
 
 
