@@ -18,7 +18,7 @@ struct Args {
 };
 
 KERNEL(activate, 256, 4) {
-  release_next_kernel();
+  if (RELEASES) release_next_kernel();
   await_previous_kernel();
   for (uint32_t index = thread_in_grid(); index < args.tokens * args.pieces; index += threads_in_grid()) {
     const int64_t token = index / args.pieces, at = index % args.pieces * args.piece_stride;

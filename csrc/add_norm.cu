@@ -4,6 +4,7 @@
 //          each optional. In place of a delta there may be partials [splits, tokens, hidden], which add up to one.
 // Launch:  blocks take tokens in turn.
 // Order:   thread i sums pieces i, i + 512, ... of 8 elements, then block_sum. It depends on hidden alone.
+//          A thread keeps its PIECES in registers, so a token costs one trip to memory.
 #include "common.cuh"
 
 struct Args {
@@ -24,13 +25,6 @@ struct Args {
 
 constexpr int THREADS = 512;
 
-template <class Piece> __device__ float squares_of(const Piece& piece) {
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < 8; i++) squares += piece[i] * piece[i];
-  return squares;
-}
-
 using Floats = Run<float, 8>;
 
 __device__ Floats delta_piece(const Args& args, int64_t at) {
@@ -40,7 +34,7 @@ __device__ Floats delta_piece(const Args& args, int64_t at) {
 #pragma unroll
     for (int i = 0; i < 8; i++) values[i] = piece[i];
   }
-#pragma unroll 4
+#pragma unroll(PIECES == 1 ? 4 : 1)
   for (int64_t split = 0; split < args.splits; split++) {
     const Floats part = Floats::load(args.partials + split * args.tokens * args.hidden + at);
 #pragma unroll
@@ -49,51 +43,51 @@ __device__ Floats delta_piece(const Args& args, int64_t at) {
   return values;
 }
 
+using Pieces = Floats[PIECES];
+
+template <class Visit> __device__ void each_piece(const Args& args, Visit visit) {
+#pragma unroll
+  for (int piece = 0; piece < PIECES; piece++)
+    if (const int at = 8 * (piece * THREADS + threadIdx.x); at < args.hidden) visit(piece, at);
+}
+
+__device__ void norm(const Args& args, Pieces& values, const float* gain, float eps) {
+  Pieces gains = {};
+  each_piece(args, [&](int piece, int at) { gains[piece] = Floats::load(gain + at); });
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8 * PIECES; i++) squares += values[i / 8][i % 8] * values[i / 8][i % 8];
+  const float scale = rsqrtf(block_sum(squares) / args.hidden + eps);
+#pragma unroll
+  for (int i = 0; i < 8 * PIECES; i++) values[i / 8][i % 8] *= scale * gains[i / 8][i % 8];
+}
+
 SMALL_KERNEL(add_norm, THREADS) {
-  release_next_kernel();
-  const auto each_piece = [&](auto visit) {
-    for (int at = 8 * threadIdx.x; at < args.hidden; at += 8 * THREADS) visit(at);
-  };
+  if (RELEASES) release_next_kernel();
   if (blockIdx.x == 0)
-    each_piece([&](int at) {
+    each_piece(args, [&](int, int at) {
       if (args.gain) prefetch(args.gain + at);
       if (args.delta_gain) prefetch(args.delta_gain + at);
     });
   await_previous_kernel();
 
   for (int64_t token = blockIdx.x; token < args.tokens; token += gridDim.x) {
-    Element* residual = args.residual + token * args.hidden;
-    float values[8], squares = 0, delta_scale = 1;
-    if (args.delta_gain) {
-      each_piece([&](int at) { squares += squares_of(delta_piece(args, token * args.hidden + at)); });
-      delta_scale = rsqrtf(block_sum(squares) / args.hidden + args.delta_eps), squares = 0;
-    }
-    each_piece([&](int at) {
-      auto sum = Elements<8>::load(residual + at);
-      if (args.delta || args.splits) {
-        const Floats change = delta_piece(args, token * args.hidden + at);
+    const int64_t row = token * args.hidden;
+    Elements<8> residual[PIECES];
+    Pieces values = {};
+    each_piece(args, [&](int piece, int at) { residual[piece] = Elements<8>::load(args.residual + row + at); });
+    each_piece(args, [&](int piece, int at) { values[piece] = delta_piece(args, row + at); });
+    if (args.delta_gain) norm(args, values, args.delta_gain, args.delta_eps);
+    each_piece(args, [&](int piece, int at) {
 #pragma unroll
-        for (int i = 0; i < 8; i++) values[i] = change[i];
-        if (args.delta_gain) {
-          const Floats gains = Floats::load(args.delta_gain + at);
+      for (int i = 0; i < 8; i++) values[piece][i] = (residual[piece][i] + values[piece][i]) * args.residual_scale;
+      const auto sum = Elements<8>::from(values[piece].values);
+      sum.store(args.residual + row + at);
 #pragma unroll
-          for (int i = 0; i < 8; i++) values[i] *= delta_scale * gains[i];
-        }
-#pragma unroll
-        for (int i = 0; i < 8; i++) values[i] = (sum[i] + values[i]) * args.residual_scale;
-        sum = Elements<8>::from(values);
-        sum.store(residual + at);
-      }
-      squares += squares_of(sum);
+      for (int i = 0; i < 8; i++) values[piece][i] = sum[i];
     });
     if (!args.gain) continue;
-    const float scale = rsqrtf(block_sum(squares) / args.hidden + args.eps);
-    each_piece([&](int at) {
-      const auto sum = Elements<8>::load(residual + at);
-      const Floats gains = Floats::load(args.gain + at);
-#pragma unroll
-      for (int i = 0; i < 8; i++) values[i] = sum[i] * scale * gains[i];
-      Elements<8>::from(values).place(args.out + token * args.hidden, at, args.places);
-    });
+    norm(args, values, args.gain, args.eps);
+    each_piece(args, [&](int piece, int at) { Elements<8>::from(values[piece].values).place(args.out + row, at, args.places); });
   }
 }

@@ -6,23 +6,21 @@
 // Launch:  half of each SM. A block takes *items* in turn: one of `groups` runs of tiles, TILES to a warp, and with
 //          SPLIT only one strand of it.
 // Order:   as in vector_product.
-#include "decoders.cuh"
+#include "tile_boxes.cuh"
 
 struct Args {
   Boxed x;
-  Boxed codes;  // Row-major weights again, two bytes to an element.
+  TileBoxes boxes;
   Weights weights;
   float* partials;
   int groups;
 };
 
 constexpr int TOKENS = 8 * OCTETS, BOXES = Decoder::SPAN / 64, X_BYTES = BOXES * TOKENS * BOX_ROW_BYTES, X_SLOTS = 3;
-constexpr int TILE_BYTES = Decoder::RUNS * Decoder::SPAN_BYTES, CODE_BYTES = WARPS * TILES * TILE_BYTES;
-constexpr int ALIGNMENT = Decoder::RUNS == 1 ? 16 : 1024;
-constexpr int SLOT_BYTES = ceil_div(CODE_BYTES + WARPS * TILES * Decoder::SIDE_BYTES, ALIGNMENT) * ALIGNMENT;
-constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(SharedTable) - 1280) / SLOT_BYTES);
+using Slot = TileSlot<WARPS * TILES>;
+constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(SharedTable) - 1280) / Slot::BYTES);
 using ActivationRing = Ring<X_SLOTS, X_BYTES, WARPS>;
-using WeightRing = Ring<WEIGHT_SLOTS, SLOT_BYTES, WARPS>;
+using WeightRing = Ring<WEIGHT_SLOTS, Slot::BYTES, WARPS>;
 struct Shared {
   ActivationRing::Storage activations;
   alignas(1024) WeightRing::Storage weights;
@@ -56,13 +54,8 @@ struct Cursor {
 
 __device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
   if (at.done()) return;
-  const Span from = stored_span(args.weights, at.first_tile, at.span);
-  uint8_t* slot = ring.begin_fill(at.tiles * (TILE_BYTES + Decoder::SIDE_BYTES));
-  if constexpr (Decoder::RUNS == 1) ring.copy_runs(slot, TILE_BYTES, from.codes, from.run_stride, at.tiles, TILE_BYTES);
-  else ring.copy_tiles<TILE_ROWS>(slot, args.codes, at.first_tile * TILE_ROWS, 64 * at.span, at.tiles);
-  if constexpr (Decoder::SIDE_BYTES > 0)
-    ring.copy_runs(slot + CODE_BYTES, Decoder::SIDE_BYTES, from.side, args.weights.spans * Decoder::SIDE_BYTES, at.tiles, Decoder::SIDE_BYTES);
-  ring.end_fill();
+  ring.limit_in_flight<(50 << 10)>();
+  Slot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
   at.advance();
 }
 
@@ -92,10 +85,7 @@ __device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, 
   for (int chunk = 0; chunk < CHUNKS; chunk++) {
     Operands a[TILES];
 #pragma unroll
-    for (int t = 0; t < TILES; t++) {
-      const int tile = warp * TILES + t;
-      Decoder::decode<false>(table.span(slot + tile * TILE_BYTES, slot + CODE_BYTES + tile * Decoder::SIDE_BYTES, IN_BOX), chunk, a[t]);
-    }
+    for (int t = 0; t < TILES; t++) Decoder::decode<false>(Slot::span(slot, warp * TILES + t, table), chunk, a[t]);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
       const auto x = Elements<8>::load(boxes + 8 * octet * BOX_ROW_BYTES + boxes_offset<TOKENS>(token_of(lane_id() / 4), 4 * chunk + lane_id() % 4));

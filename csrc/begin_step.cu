@@ -7,7 +7,7 @@
 #include "step.cuh"
 
 struct Kind {
-  int window, max_splits;
+  int window, max_splits, min_split;
 };
 
 struct Args {
@@ -30,7 +30,7 @@ struct Args {
   int token_count;
   int logit_count;
   int tiled;
-  int min_split;
+  int min_split_factor;
   int split_multiple;
 };
 
@@ -39,7 +39,7 @@ constexpr int THREADS = 256;
 __device__ void add_splits(const Args& args, const Token& token, int index, int kind, int* count_so_far) {
   const int end = token.position + 1, first = max(0, end - args.kinds[kind].window), begin = first - first % PAGE_TOKENS;
   const int even_share = ceil_div(end - begin, args.kinds[kind].max_splits * args.split_multiple) * args.split_multiple;
-  const int length = max(args.min_split, even_share), count = ceil_div(end - begin, length);
+  const int length = max(args.kinds[kind].min_split * args.min_split_factor, even_share), count = ceil_div(end - begin, length);
   Split* splits = args.splits + kind * args.split_stride + atomicAdd(count_so_far, count);
   for (int i = 0; i < count; i++) splits[i] = {token, index, first, begin + i * length, min(end, begin + (i + 1) * length), i, count};
 }

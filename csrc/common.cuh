@@ -32,6 +32,9 @@ __device__ inline int threads_in_grid() { return gridDim.x * blockDim.x; }
 // The shuffle tells the compiler that all lanes agree.
 __device__ inline int warp_id() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0); }
 
+// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
+__device__ inline int kept(int value) { return __shfl_sync(ALL_LANES, value, lane_id()); }
+
 __device__ inline float to_float(Element value) { return unpack(value).x; }
 __device__ inline Element to_element(float value) { return pack(value, 0); }
 __device__ inline uint32_t multiply_pair(uint32_t a, uint32_t b) { return fma_pair(a, b, NEGATIVE); }

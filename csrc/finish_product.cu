@@ -15,7 +15,7 @@ struct Args {
 constexpr int ROWS = SPLITS == 1 ? 8 : 4;  // Of each thread.
 
 SMALL_KERNEL(finish_product, 384) {
-  release_next_kernel();
+  if (RELEASES) release_next_kernel();
   const Outputs& outputs = args.outputs;
   const int warps = threads_in_grid() / 32, warp = blockIdx.x * (blockDim.x / 32) + warp_id();
   const int token = warp % outputs.tokens, stride = 32 * ROWS * ceil_div(warps - token, outputs.tokens);

@@ -6,11 +6,11 @@
 // Launch:  at most one block an SM. A block takes *items* in turn: 64 * WARPGROUPS rows by 64 * TOKEN_GROUPS tokens
 //          by one split. A warpgroup decodes its rows into registers while the others keep the tensor cores busy.
 // Order:   columns ascend within a split. The launcher picks the splits by the token count, so bits vary with it.
-#include "decoders.cuh"
+#include "tile_boxes.cuh"
 
 struct Args {
   Boxed x;
-  Boxed codes;  // Row-major weights again, two bytes to an element.
+  TileBoxes boxes;
   Weights weights;
   void* out;
   int splits;
@@ -19,15 +19,14 @@ struct Args {
 
 constexpr int WARPS = 4 * WARPGROUPS, TOKENS = 64 * TOKEN_GROUPS;
 constexpr int BOXES = Decoder::SPAN / 64, BOX_BYTES = TOKENS * BOX_ROW_BYTES;
-constexpr int TILE_BYTES = Decoder::RUNS * Decoder::SPAN_BYTES, FILLED_BYTES = WARPS * (TILE_BYTES + Decoder::SIDE_BYTES);
-constexpr int WEIGHT_BYTES = ceil_div(FILLED_BYTES, 1024) * 1024;
+using Slot = TileSlot<WARPS>;
 constexpr int CHUNKS_AT_ONCE = WARPGROUPS * TOKEN_GROUPS > 4 ? 2 : CHUNKS;  // As registers allow.
 constexpr int ROOM = SHARED_BYTES - 2048 - sizeof(SharedTable);
 
 // Activations come from L2 and weights from farther, so weights get what room is left.
-constexpr int ACTIVATION_SLOTS = least(6, ROOM / (BOXES * BOX_BYTES + WEIGHT_BYTES));
+constexpr int ACTIVATION_SLOTS = least(6, ROOM / (BOXES * BOX_BYTES + Slot::BYTES));
 using ActivationRing = Ring<ACTIVATION_SLOTS, BOXES * BOX_BYTES, WARPS>;
-using WeightRing = Ring<least(16, (ROOM - ACTIVATION_SLOTS * BOXES * BOX_BYTES) / WEIGHT_BYTES), WEIGHT_BYTES, WARPS>;
+using WeightRing = Ring<least(16, (ROOM - ACTIVATION_SLOTS * BOXES * BOX_BYTES) / Slot::BYTES), Slot::BYTES, WARPS>;
 struct Shared {
   ActivationRing::Storage activations;
   alignas(1024) WeightRing::Storage weights;
@@ -50,16 +49,7 @@ template <class Visit> __device__ void each_item(const Args& args, Visit visit) 
 }
 
 __device__ void stream_weights(const Args& args, WeightRing& ring, const Item& item) {
-  const int tiles = min(WARPS, ceil_div(args.weights.rows, TILE_ROWS) - item.first_tile);
-  for (int span = item.first_span; span < item.end_span; span++) {
-    const Span from = stored_span(args.weights, item.first_tile, span);
-    uint8_t* slot = ring.begin_fill((Decoder::RUNS == 1 ? tiles : WARPS) * TILE_BYTES + tiles * Decoder::SIDE_BYTES);
-    if constexpr (Decoder::RUNS == 1) ring.copy_runs(slot, TILE_BYTES, from.codes, from.run_stride, tiles, TILE_BYTES);
-    else ring.copy_boxes<WARPS * TILE_ROWS, 1>(slot, args.codes, item.first_tile * TILE_ROWS, 64 * span);
-    if constexpr (Decoder::SIDE_BYTES > 0)
-      ring.copy_runs(slot + WARPS * TILE_BYTES, Decoder::SIDE_BYTES, from.side, args.weights.spans * Decoder::SIDE_BYTES, tiles, Decoder::SIDE_BYTES);
-    ring.end_fill();
-  }
+  for (int span = item.first_span; span < item.end_span; span++) Slot::fill(ring, args.weights, args.boxes, item.first_tile, span, args.x.rows <= TOKENS);
 }
 
 __device__ void stream_activations(const Args& args, ActivationRing& ring, const Item& item) {
@@ -113,7 +103,7 @@ __device__ void multiply(const Args& args, WeightRing& weights, ActivationRing& 
   float sum[TOKENS / 8][4] = {};
   for (int span = item.first_span; span < item.end_span; span++) {
     const uint8_t *slot = weights.begin_read(), *boxes;
-    const Span ours = table.span(slot + warp * TILE_BYTES, slot + WARPS * TILE_BYTES + warp * Decoder::SIDE_BYTES, IN_BOX);
+    const Span ours = Slot::span(slot, warp, table);
 #pragma unroll
     for (int first = 0; first < CHUNKS; first += CHUNKS_AT_ONCE) {
       Operands a[CHUNKS_AT_ONCE];

@@ -47,11 +47,11 @@ __device__ inline float token_scale(const Outputs& outputs, int token) {
 // N consecutive rows of one token. Neighbouring lanes have the rest of the tile.
 template <int N> class Output {
  public:
-  int token, row;
+  uint32_t token, row;
   bool live;
 
   // Reads nothing that the previous kernel writes.
-  __device__ Output(const Outputs& outputs, int token, int row, bool wanted) : token(token), row(row) {
+  __device__ Output(const Outputs& outputs, uint32_t token, uint32_t row, bool wanted) : token(token), row(row) {
     live = wanted && token < outputs.tokens && row < outputs.rows;
     if (!live) return;
     if (outputs.row_scales) row_scales = Run<float, N>::load(outputs.row_scales + row);

@@ -71,7 +71,7 @@ template <int DIM> __device__ void load_round(PageRing& ring, const Boxed& pages
   constexpr int BOXES = ceil_div(DIM * CACHED_BYTES, BOX_ROW_BYTES);
   uint8_t* slot = ring.begin_fill(count * BOXES * BOX_BYTES);
   for (int i = 0; i < count; i++)
-    ring.copy_boxes<PAGE_TOKENS, BOXES>(slot + i * PAGE_BYTES, pages, __shfl_sync(ALL_LANES, first_row, i), 0);
+    ring.copy_boxes<PAGE_TOKENS, BOXES>(slot + i * PAGE_BYTES, pages, __shfl_sync(ALL_LANES, first_row, i), 0, true);
   ring.end_fill();
 }
 

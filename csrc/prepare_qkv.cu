@@ -12,7 +12,7 @@ struct Args {
 };
 
 KERNEL(prepare_qkv, 256, 4) {
-  release_next_kernel();
+  if (RELEASES) release_next_kernel();
   await_previous_kernel();
   const Heads& heads = args.heads;
   const int per_token = heads.query_heads + (heads.keys ? 2 * heads.kv_heads : 0);

@@ -20,7 +20,8 @@ struct alignas(64) TensorMap { uint8_t opaque[128]; };
 
 __device__ inline uint8_t* dynamic_shared() {
   extern __shared__ __align__(1024) uint8_t memory[];
-  return memory;
+  // Without the shuffle, the compiler would read a slow special register again before each use.
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(__shfl_sync(0xffffffff, uint32_t(__cvta_generic_to_shared(memory)), 0)));
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -181,10 +182,10 @@ __device__ inline void fence_copy_engine() {
 
 // Copies from global to shared memory.
 
-// Writes zeros unless `valid`.
-__device__ inline void copy_16(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
+// Writes zeros unless `valid`. THROUGH_L1 is much faster when every SM reads the same few lines.
+template <bool THROUGH_L1 = false> __device__ inline void copy_16(void* to, const void* from, bool valid) {
+  if (THROUGH_L1) asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
 __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -219,13 +220,12 @@ __device__ inline void copy_bulk(void* to, const void* from, uint32_t bytes, uin
                : "memory");
 }
 
-__device__ inline void prefetch_bulk(const void* address, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
-}
-
-__device__ inline void copy_box(void* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               ::"r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)) : "memory");
+// With `once`, as for evict_first.
+__device__ inline void copy_box(void* to, const TensorMap* map, int column, int row, uint64_t* barrier, bool once) {
+#define COPY_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS "r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier))
+  if (once) asm volatile(COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS, "l"(evict_first()) : "memory");
+  else asm volatile(COPY_BOX " [%0], [%1, {%2, %3}], [%4];" ::OPERANDS : "memory");
 }
 #else
 __device__ inline void barrier_arrive_after_copies(uint64_t* barrier) {

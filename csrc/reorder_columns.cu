@@ -15,7 +15,7 @@ struct Args {
 };
 
 KERNEL(reorder_columns, 256, 4) {
-  release_next_kernel();
+  if (RELEASES) release_next_kernel();
   await_previous_kernel();
   for (uint32_t index = thread_in_grid(); index < args.tokens * args.pieces; index += threads_in_grid()) {
     const Element* x = args.x + int64_t(index / args.pieces) * args.x_stride;

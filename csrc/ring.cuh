@@ -41,6 +41,13 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
     __syncthreads();
   }
 
+  // Waits until fewer than so many bytes' worth of slots are on their way. A whole ring asked for at once would queue
+  // in front of the loads that the running kernel is waiting for.
+  template <int BYTES> __device__ void limit_in_flight() {
+    constexpr int BACK = most(1, (BYTES + SLOT_BYTES / 2) / SLOT_BYTES);
+    if (HOPPER && BACK < SLOTS) barrier_wait(storage.full + (slot < BACK ? slot + SLOTS : slot) - BACK, slot < BACK ? phase ^ 1 : phase);
+  }
+
   // `bytes` is the total of the copies that follow.
   __device__ uint8_t* begin_fill(uint32_t bytes) {
     barrier_wait(storage.empty + slot, phase ^ 1);
@@ -65,11 +72,11 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
 
   // BOXES boxes of ROWS rows, side by side in the matrix. What lies outside the matrix reads as zero.
   template <int ROWS, int BOXES, int ROWS_APART = ROWS>
-  __device__ void copy_boxes(uint8_t* to, const Boxed& matrix, int first_row, int first_column) {
+  __device__ void copy_boxes(uint8_t* to, const Boxed& matrix, int first_row, int first_column, bool once = false) {
 #if HOPPER
     if (elect_lane())
       for (int box = 0; box < BOXES; box++)
-        copy_box(to + box * ROWS_APART * BOX_ROW_BYTES, &matrix.map, first_column + 64 * box, first_row, storage.full + slot);
+        copy_box(to + box * ROWS_APART * BOX_ROW_BYTES, &matrix.map, first_column + 64 * box, first_row, storage.full + slot, once);
 #else
     for (int i = lane_id(); i < ROWS * BOXES * 8; i += 32) {
       const int row = i / (BOXES * 8), piece = i % (BOXES * 8), column = first_column + 8 * piece;
@@ -78,12 +85,6 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
               matrix.values + (inside ? int64_t(first_row + row) * matrix.columns + column : 0), inside);
     }
 #endif
-  }
-
-  // `count` boxes of ROWS rows, one below another in the matrix.
-  template <int ROWS> __device__ void copy_tiles(uint8_t* to, const Boxed& matrix, int first_row, int first_column, int count) {
-#pragma unroll 4
-    for (int i = 0; i < count; i++) copy_boxes<ROWS, 1>(to + i * ROWS * BOX_ROW_BYTES, matrix, first_row + i * ROWS, first_column);
   }
 
   __device__ void end_fill() {

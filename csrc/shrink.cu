@@ -17,7 +17,7 @@ constexpr int THREADS = 512, IN_FLIGHT = 4;
 
 SMALL_KERNEL(shrink, THREADS) {
   const LowRank& low_rank = args.low_rank;
-  release_next_kernel();
+  if (RELEASES) release_next_kernel();
   // A lane keeps one token's adapter. Its weights are fetched into L2 while the previous kernel still runs.
   const Adapter own = Adapter::of(low_rank, lane_id(), lane_id() < args.tokens);
   int largest_rank = 0;

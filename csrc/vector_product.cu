@@ -9,18 +9,9 @@
 #include "decoders.cuh"
 #include "outputs.cuh"
 
-// A later product's weights, of which the start of each tile is to be fetched into L2.
-struct Upcoming {
-  const uint8_t* codes;
-  int tiles;
-  int tile_bytes;
-  int fetched_bytes;
-};
-
 struct Args {
   Weights weights;
   Outputs outputs;
-  Upcoming upcoming;
   const Element* x;
   int columns;
 };
@@ -51,6 +42,7 @@ __device__ void stream_weights(const Weights& weights, WeightRing& ring, int fir
     for (int span = 0; span < weights.spans; span += WARPS) {
       const int spans = min(WARPS, weights.spans - span);
       const Span from = stored_span(weights, tile, span);
+      ring.limit_in_flight<(50 << 10)>();
       uint8_t* slot = ring.begin_fill(tiles * spans * (Decoder::RUNS * Decoder::SPAN_BYTES + Decoder::SIDE_BYTES));
       ring.copy_runs(slot, RUN_STRIDE, from.codes, from.run_stride, tiles * Decoder::RUNS, spans * Decoder::SPAN_BYTES);
       if constexpr (Decoder::SIDE_BYTES > 0)
@@ -62,32 +54,32 @@ __device__ void stream_weights(const Weights& weights, WeightRing& ring, int fir
   ring.finish_filling();
 }
 
-__device__ void fetch_upcoming(const Upcoming& upcoming) {
-#if HOPPER
-  if (!upcoming.codes) return;
-  await_previous_kernel();
-  const int end_tile = upcoming.tiles * (blockIdx.x + 1) / gridDim.x;
-  for (int64_t tile = upcoming.tiles * blockIdx.x / gridDim.x + lane_id(); tile < end_tile; tile += 32)
-    prefetch_bulk(upcoming.codes + tile * upcoming.tile_bytes, upcoming.fetched_bytes);
-#endif
-}
-
 // A warp's spans of x, over and over. Each lane copies what it will read. Loads into registers would not do: the
 // compiler waits for all of them together, and so for the newest.
 class Inputs {
  public:
   __device__ Inputs(const Args& args, Scratch& scratch, int warp)
-      : args(args), staged(scratch.x[warp]), warp(warp), row(args.x + lane_id() / 4 * args.columns) {
+      : x(args.x + kept(lane_id() / 4 * args.columns)),
+        staged(scratch.x[0][0][0] + kept(warp * AHEAD * CHUNKS * LANES + lane_id())),
+        // A lane without a token has no column.
+        columns(kept(lane_id() < 4 * args.outputs.tokens ? args.columns : 0)),
+        first_column(kept(warp * Decoder::SPAN + lane_id() % 4 * 8 - args.weights.lead)),
+        end(args.weights.spans * Decoder::SPAN) {}
+
+  __device__ void begin() {
 #pragma unroll
     for (int i = 0; i < AHEAD; i++) request(i), end_copy_group();
-    resident = next_span == 0;
+    resident = __all_sync(ALL_LANES, next == 0);
   }
 
-  __device__ void take(Elements<8> (&x)[CHUNKS]) {
+  __device__ void take(Elements<8> (&values)[CHUNKS]) {
     await_copy_groups<AHEAD - 1>();
 #pragma unroll
     for (int chunk = 0; chunk < CHUNKS; chunk++)
-      if (lane_id() < 4 * TOKENS) x[chunk] = staged[oldest][chunk][lane_id()];
+      if (LANES == 32 || columns) values[chunk] = staged[(oldest * CHUNKS + chunk) * LANES];
+  }
+
+  __device__ void refill() {
     if (!resident) request(oldest);
     end_copy_group();
     oldest = oldest + 1 < AHEAD ? oldest + 1 : 0;
@@ -95,19 +87,20 @@ class Inputs {
 
  private:
   __device__ void request(int buffer) {
+    const int column = first_column + next;
+    if (columns)
 #pragma unroll
-    for (int chunk = 0; chunk < CHUNKS; chunk++) {
-      const uint32_t column = (next_span + warp) * Decoder::SPAN + chunk * CHUNK + lane_id() % 4 * 8 - args.weights.lead;
-      if (lane_id() < 4 * args.outputs.tokens) copy_16(&staged[buffer][chunk][lane_id()], row + (column < args.columns ? column : 0), column < args.columns);
-    }
-    next_span = next_span + WARPS < args.weights.spans ? next_span + WARPS : 0;
+      for (int chunk = 0; chunk < CHUNKS; chunk++)
+        copy_16<true>(staged + (buffer * CHUNKS + chunk) * LANES, x + column + chunk * CHUNK, uint32_t(column + chunk * CHUNK) < columns);
+    next = next + WARPS * Decoder::SPAN < end ? next + WARPS * Decoder::SPAN : 0;
   }
 
-  const Args& args;
-  Elements<8> (&staged)[AHEAD][CHUNKS][4 * TOKENS];
-  const int warp;
-  const Element* row;
-  int next_span = 0, oldest = 0;
+  static constexpr int LANES = 4 * TOKENS;
+  const Element* x;
+  Elements<8>* staged;
+  const uint32_t columns;
+  const int first_column, end;
+  int next = 0, oldest = 0;
   bool resident;  // The buffers hold whole passes, and need no refilling.
 };
 
@@ -137,8 +130,8 @@ __device__ void apply_adapters(const Outputs& outputs, Adapter own, int first_ti
 
 // It is made early, so that its loads are not the last thing a kernel waits for.
 __device__ Output<1> output_of_thread(const Args& args, int first_tile, int end_tile) {
-  const int tile = first_tile + threadIdx.x / 128;
-  return {args.outputs, int(threadIdx.x / 16 % 8), tile * TILE_ROWS + lane_id() % 16, tile < end_tile};
+  const uint32_t tile = first_tile + threadIdx.x / 128;
+  return {args.outputs, threadIdx.x / 16 % 8, tile * TILE_ROWS + threadIdx.x % 16, tile < end_tile};
 }
 
 KERNEL(vector_product, THREADS + 32, 2) {
@@ -148,14 +141,15 @@ KERNEL(vector_product, THREADS + 32, 2) {
   release_next_kernel();
   const int warp = warp_id(), tiles = ceil_div(args.weights.rows, TILE_ROWS), spans = args.weights.spans;
   const int first_tile = tiles * blockIdx.x / gridDim.x, end_tile = tiles * (blockIdx.x + 1) / gridDim.x;
-  if (warp == WARPS) return stream_weights(args.weights, ring, first_tile, end_tile), fetch_upcoming(args.upcoming);
+  if (warp == WARPS) return stream_weights(args.weights, ring, first_tile, end_tile);
 
   Output<1> output = output_of_thread(args, first_tile, min(end_tile, first_tile + TILES));
   const Adapter adapter = Adapter::of(args.outputs.low_rank, lane_id(), LOW_RANK && lane_id() < args.outputs.tokens);
   scratch.table.fill(args.weights, THREADS);
   if (CODE == TABLE4) sync_first<THREADS>();
-  await_previous_kernel();
   Inputs inputs(args, scratch, warp);
+  await_previous_kernel();
+  inputs.begin();
   Elements<8> x[CHUNKS] = {};
   output.read_inputs(args.outputs);
   if (warp < args.outputs.tokens) scratch.token_scale[warp] = token_scale(args.outputs, warp);
@@ -171,6 +165,7 @@ KERNEL(vector_product, THREADS + 32, 2) {
     for (int first_span = 0; first_span < spans; first_span += WARPS) {
       inputs.take(x);
       const uint8_t* slot = ring.begin_read();
+      inputs.refill();
       if (first_span + warp < spans) multiply(sums, slot, x, scratch.table, warp);
       ring.end_read();
     }
@@ -186,7 +181,7 @@ KERNEL(vector_product, THREADS + 32, 2) {
       sync_first<THREADS>();
       float y = 0, adapted = 0;
       if (current.live) {
-        const int row = current.row % TILE_ROWS, token = current.token;
+        const uint32_t row = current.row % TILE_ROWS, token = current.token;
 #pragma unroll
         for (int w = 0; w < WARPS; w++) y += (&scratch.partial[threadIdx.x / 128][w][row % 8 * 4 + token / 2].x)[row / 8 * 2 + token % 2];
         if (LOW_RANK) adapted = scratch.adapted[token][(current.row - first_tile * TILE_ROWS) % (ADAPTED_TILES * TILE_ROWS)];

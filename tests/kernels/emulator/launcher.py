@@ -39,8 +39,8 @@ class EmulatingLauncher(Launcher):
         super().__init__(gpu, dtype, cache)
         self._compiler = HostCompiler(cache)
 
-    def _tensor_map(self, address, rows, columns, box_rows):
-        return struct.pack("<4q", address, rows, columns, box_rows)
+    def _tensor_map(self, *description):
+        return struct.pack("<5q", *description)
 
     def _run(self, variant, grid, threads, shared_bytes, overlap, packed):
         if variant not in self._functions:

@@ -4,8 +4,8 @@
 
 struct alignas(64) TensorMap {
   const uint16_t* values;
-  int64_t rows, columns, box_rows;
-  uint8_t unused[96];
+  int64_t rows, columns, box_rows, strip_bytes;
+  uint8_t unused[88];
 };
 
 alignas(1024) static uint8_t shared_memory[232448];
@@ -32,7 +32,6 @@ static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 }
 static float exp2_fast(float power) { return exp2f(power); }
 static void prefetch(const void*) {}
-static void prefetch_bulk(const void*, int) {}
 
 struct Fragments { uint32_t a[4], b[2]; };
 
@@ -105,7 +104,7 @@ static void barrier_wait(uint64_t* word, int parity) {
   __syncwarp();  // A warp's lanes see a phase together.
 }
 
-static void copy_16(void* to, const void* from, bool valid) {
+template <bool THROUGH_L1 = false> static void copy_16(void* to, const void* from, bool valid) {
   emulator::require((uintptr_t(to) | uintptr_t(from)) % 16 == 0, "a copy is not aligned");
   valid ? memcpy(to, from, 16) : memset(to, 0, 16);
 }
@@ -119,7 +118,13 @@ static void copy_bulk(uint8_t* to, const uint8_t* from, int bytes, uint64_t* bar
   barrier_update(barrier, 0, -bytes);
 }
 
-static void copy_box(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
+static void copy_box(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier, bool) {
+  if (const int64_t bytes = map->strip_bytes) {
+    emulator::require((to - shared_memory) % 128 == 0, "a box is not aligned");
+    for (int64_t r = row; r < row + map->box_rows; r++)
+      for (int at = 0; at < bytes; at += 16) copy_16(to + (r - row) * bytes + at, map->values + r * map->columns + 4 * column + at / 2, r < map->rows);
+    return barrier_update(barrier, 0, -bytes * map->box_rows);
+  }
   emulator::require((to - shared_memory) % 1024 == 0 && column % 8 == 0, "a box is not aligned");
   for (int64_t r = row; r < row + map->box_rows; r++)
     for (int c = column; c < column + 64; c++)

@@ -95,6 +95,7 @@ class Change(NamedTuple):
     delta: Tensor
     norm: Norm | None = None
     scale: float = 1.0
+    exchanged: bool = False  # The delta comes from an all-reduce, and not straight from a kernel.
 
 
 class Activations(NamedTuple):

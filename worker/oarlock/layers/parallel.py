@@ -65,4 +65,6 @@ class RowParallel:
         self.projection(x, step, delta)
         if self._summed:
             context.collectives.all_reduce(delta)
-        return context.backend.add_norm(residual, Change(delta, self._joining.norm, self._joining.scale), norm, normed)
+        return context.backend.add_norm(
+            residual, Change(delta, self._joining.norm, self._joining.scale, self._summed), norm, normed
+        )

@@ -26,6 +26,7 @@ class _Kind(NamedTuple):
 
     window: int
     max_splits: int
+    min_split: int
 
 
 class PagedAttention:
@@ -76,7 +77,7 @@ class PagedAttention:
             logit_count=state.limits.logits,
             tiled=shape.tiled,
             # A large batch fills the GPU without splitting, and does not promise the same bits.
-            min_split=_ROUND * (4 if shape.tokens <= VECTOR_TOKENS else 16),
+            min_split_factor=1 if shape.tokens <= VECTOR_TOKENS else 4,
             split_multiple=_ROUND,
         )
 
@@ -149,7 +150,7 @@ class PagedAttention:
     def _kind(self, heads: Heads) -> _Kind:
         """With enough splits for one long sequence to keep every SM busy."""
         max_splits = max(1, min(_MAX_SPLITS, self._launcher.gpu.sms // _packs(heads)))
-        return _Kind(_window(heads), max_splits)
+        return _Kind(_window(heads), max_splits, _ROUND * (4 if heads.spec.key_dim <= 128 else 1))
 
     @property
     def _splits_shape(self) -> tuple[int, int, int]:

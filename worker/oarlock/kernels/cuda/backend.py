@@ -112,7 +112,9 @@ class CudaBackend:
 
     def add_norm(self, residual: Tensor, change: Change | None, norm: Norm | None, out: Tensor) -> Activations:
         tokens, hidden = residual.shape
-        delta, delta_norm, scale = change or (None, None, 1.0)
+        delta, delta_norm, scale, exchanged = change or (None, None, 1.0, False)
+        if exchanged:
+            self._launcher.end_chain()
         places = norm.places if norm and tokens <= VECTOR_TOKENS else None  # Scattered writes are slow in bulk.
         split = delta is not None and delta.ndim == 3  # Then it is a product's partial sums.
         self._launcher.launch_small(
@@ -120,6 +122,7 @@ class CudaBackend:
             tokens,
             512,
             tokens,
+            {"PIECES": ceil_div(hidden, 512 * PIECE)},
             residual=residual,
             **({"partials": delta, "splits": len(delta)} if delta is not None and split else {"delta": delta}),
             delta_gain=delta_norm and delta_norm.gain,

@@ -41,7 +41,6 @@ class Compiler:
     def _compile(self, variant: Variant) -> bytes:
         source = SOURCES / f"{variant.kernel}.cu"
         options = [f"--gpu-architecture={self._architecture}", "--std=c++20", f"--include-path={SOURCES}"]
-        options.append("--device-as-default-execution-space")  # For generic lambdas.
         options += [f"-D{name}={value}" for name, value in variant.defines]
         program = call(nvrtc.nvrtcCreateProgram, source.read_bytes(), source.name.encode(), 0, [], [])
         try:

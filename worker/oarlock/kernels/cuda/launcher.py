@@ -29,6 +29,7 @@ class Launcher:
         self._common_defines = (("HALF", int(dtype == torch.float16)), ("HOPPER", int(gpu.hopper)))
         self._functions: dict[Variant, Any] = {}
         self._tensor_maps: dict[tuple[int, ...], bytes] = {}
+        self._chain_runs = False  # The last kernel holds a part of every SM, and lets the next one start.
         self._wanted: set[Variant] | None = None
 
     def launch(
@@ -44,6 +45,7 @@ class Launcher:
     ) -> None:
         """With `overlap`, the kernel may start before the previous one ends, and must wait for it itself."""
         variant = Variant(kernel, (*self._common_defines, ("SHARED_BYTES", shared_bytes), *defines.items()))
+        self._chain_runs = shared_bytes > 0
         layout = layout_of(kernel)
         packed = ctypes.create_string_buffer(layout.size)
         layout.pack_into(packed, 0, arguments)
@@ -62,13 +64,20 @@ class Launcher:
         **arguments: Any,
     ) -> None:
         """For a kernel whose blocks take their work in turn, of which `blocks` would have one share each."""
-        gpu = self.gpu
-        if gpu.hopper and step_tokens <= VECTOR_TOKENS:
+        gpu, few = self.gpu, step_tokens <= VECTOR_TOKENS
+        if gpu.hopper and few and self._chain_runs:
             # It takes half of every SM like its neighbours, or two blocks of the next kernel could land on one.
             shared_bytes = gpu.chained_shared_bytes - _STATIC_SHARED_BYTES
-            self.launch(kernel, defines, (gpu.sms, 1), threads, shared_bytes=shared_bytes, **arguments)
+            self.launch(
+                kernel, {**defines, "RELEASES": 1}, (gpu.sms, 1), threads, shared_bytes=shared_bytes, **arguments
+            )
         else:
-            self.launch(kernel, defines, (blocks, 1), threads, **arguments)
+            # So could they if a chain began while this ran, and then every later kernel's would too.
+            self.launch(kernel, {**defines, "RELEASES": int(not few)}, (blocks, 1), threads, **arguments)
+
+    def end_chain(self) -> None:
+        """Says that something else has run since the last launch."""
+        self._chain_runs = False
 
     def compile_for(self, work: Callable[[], None]) -> None:
         """Calls `work` with launches turned off, then compiles side by side all that it asked for."""
@@ -82,27 +91,34 @@ class Launcher:
 
     def boxed(self, matrix: Tensor, box_rows: int) -> dict[str, Any]:
         """A `Boxed` argument, for a contiguous tensor whose last dimension is the columns. Two bytes make one."""
-        columns = matrix.shape[-1] * matrix.itemsize // 2
-        rows = matrix.numel() // matrix.shape[-1]
-        key = (matrix.data_ptr(), rows, columns, box_rows)
+        return self._boxed(matrix, matrix.numel() // matrix.shape[-1], box_rows, 0)
+
+    def strips(self, tiles: Tensor, box_rows: int) -> dict[str, Any]:
+        """The same for [tiles, spans, bytes]: a box is one span of `box_rows` tiles, and is not swizzled."""
+        return self._boxed(tiles, len(tiles), box_rows, tiles.shape[2])
+
+    def _boxed(self, tensor: Tensor, rows: int, box_rows: int, strip_bytes: int) -> dict[str, Any]:
+        columns = tensor.nbytes // rows // 2
+        key = (tensor.data_ptr(), rows, columns, box_rows, strip_bytes)
         if self.gpu.hopper and key not in self._tensor_maps:
             self._tensor_maps[key] = self._tensor_map(*key)
-        return {"map": self._tensor_maps.get(key), "values": matrix, "rows": rows, "columns": columns}
+        return {"map": self._tensor_maps.get(key), "values": tensor, "rows": rows, "columns": columns}
 
-    def _tensor_map(self, address: int, rows: int, columns: int, box_rows: int) -> bytes:
+    def _tensor_map(self, address: int, rows: int, columns: int, box_rows: int, strip_bytes: int) -> bytes:
         wide, narrow = driver.cuuint64_t, driver.cuuint32_t
+        types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
         tensor_map = call(
             driver.cuTensorMapEncodeTiled,
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            types.CU_TENSOR_MAP_DATA_TYPE_UINT64 if strip_bytes else types.CU_TENSOR_MAP_DATA_TYPE_UINT16,
             2,
             address,
-            [wide(columns), wide(rows)],
+            [wide(columns // 4 if strip_bytes else columns), wide(rows)],
             [wide(2 * columns)],
-            [narrow(BOX_COLUMNS), narrow(box_rows)],
+            [narrow(strip_bytes // 8 or BOX_COLUMNS), narrow(box_rows)],
             [narrow(1), narrow(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            swizzles.CU_TENSOR_MAP_SWIZZLE_NONE if strip_bytes else swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         return ctypes.string_at(tensor_map.getPtr(), 128)

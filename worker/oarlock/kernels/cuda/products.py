@@ -15,7 +15,7 @@ from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Matrix
 
 _STRANDS = _FEW_TOKENS = 8
 _SPLIT_BYTES = 32 << 20  # Room for the matrix kernel's partial sums.
-_MATRIX_TILES = ((2, 1), (4, 1), (2, 2), (3, 2))  # Warpgroups and token groups that fit in registers.
+_MATRIX_TILES = ((2, 1), (4, 1), (2, 2), (3, 2), (2, 3))  # Warpgroups and token groups that fit in registers.
 
 
 def decoder_defines(matrix: Matrix) -> dict[str, int | str]:
@@ -78,7 +78,6 @@ class Products:
             shared_bytes=gpu.chained_shared_bytes,
             weights=weights_argument(matrix),
             outputs=outputs,
-            upcoming=UPCOMING(matrix),
             x=x,
             columns=matrix.columns,
         )
@@ -95,12 +94,22 @@ class Products:
             32 * warps + 32,
             shared_bytes=launcher.gpu.chained_shared_bytes,
             x=launcher.boxed(x, 8 * octets),
-            codes=None if matrix.tiled else launcher.boxed(matrix.data, TILE_ROWS),
+            boxes=self._tile_boxes(matrix, ceil_div(matrix.rows, TILE_ROWS * groups)),
             weights=weights_argument(matrix),
             partials=partials,
             groups=groups,
         )
         return partials
+
+    def _tile_boxes(self, matrix: Matrix, tiles: int) -> dict[str, Any]:
+        launcher = self._launcher
+        return {
+            "codes": launcher.strips(matrix.data, tiles)
+            if matrix.tiled
+            else launcher.boxed(matrix.data, tiles * TILE_ROWS),
+            "side": None if matrix.side is None else launcher.strips(matrix.side, tiles),
+            "tiles": tiles,
+        }
 
     def _finish(self, partials: Tensor, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         splits, tokens, width = partials.shape
@@ -137,7 +146,7 @@ class Products:
             128 * warpgroups + 64,
             shared_bytes=launcher.gpu.shared_bytes - 4096,  # Leaves room for the small kernels beside it.
             x=launcher.boxed(x, 64 * token_groups),
-            codes=None if matrix.tiled else launcher.boxed(matrix.data, 64 * warpgroups),
+            boxes=self._tile_boxes(matrix, 4 * warpgroups),
             weights=weights_argument(matrix),
             out=out if partials is None else partials,
             splits=splits,
@@ -150,16 +159,12 @@ def _outputs_argument(matrix: Matrix, out: Tensor) -> dict[str, Any]:
     return {"out": out, "tokens": len(out), "rows": matrix.rows, "out_stride": out.stride(0)}
 
 
-def UPCOMING(matrix):
-    return None
-
-
 def _vector_tiling(gpu: Gpu, matrix: Matrix, tokens: int) -> dict[str, int]:
     owned, room = ceil_div(matrix.rows, TILE_ROWS * gpu.sms), 2 if tokens <= 2 else _FEW_TOKENS
     # More tiles at once read x less often, but leave more idle in the last pass, and the ring with fewer slots.
     most = 3 if matrix.tiled and matrix.table is None else 1 if matrix.decoding.code == "CORRECTED" else 2
     tiles = min(range(1, most + 1), key=lambda tiles: ceil_div(owned, tiles) * (tiles + 0.5))
-    return {"TILES": tiles, "TOKENS": room, "X_CHUNKS": 16 if room == 2 else 4 if matrix.table is not None else 8}
+    return {"TILES": tiles, "TOKENS": room, "X_CHUNKS": 16 if room == 2 and matrix.tiled else 4}
 
 
 class _BatchTiling(NamedTuple):
@@ -195,8 +200,8 @@ def _matrix_tiling(sms: int, tokens: int, rows: int, spans: int, most_splits: in
         """Fitted to an H100."""
         warpgroups, token_groups, splits = tiling
         items = ceil_div(rows, 64 * warpgroups) * ceil_div(tokens, 64 * token_groups) * splits
-        span = 0.115 * warpgroups * (token_groups + 1) + 0.03
-        summing = 2 + splits * tokens * rows * 3e-6 if splits > 1 else 0
+        span = warpgroups * (0.12 * token_groups + 0.055) + 0.18
+        summing = 1.5 + splits * tokens * rows * 1.5e-6 if splits > 1 else 0
         return ceil_div(items, sms) * (ceil_div(spans, splits) * span + 1) + summing
 
     splits = range(1, max(1, min(8, spans, most_splits)) + 1)
