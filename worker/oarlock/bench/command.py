@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,16 +10,19 @@ from typing import get_args
 
 import uvloop
 
-from oarlock.bench.cases import LONG, SHORT, Case, Timer, table_cases
+from oarlock.bench.adapter import write_adapter
+from oarlock.bench.cases import LONG, SHORT, Case, Kind, all_cases
 from oarlock.bench.server import served
 from oarlock.bench.shapes import SHAPES, write_shape
+from oarlock.bench.timer import Timer
 from oarlock.checkpoint.config import read_spec
 from oarlock.checkpoint.locate import locate
 from oarlock.client import AsyncClient
-from oarlock.core.settings import Device, RandomFormat
+from oarlock.core.settings import RandomFormat
 from oarlock.core.spec import ModelSpec
 
-_KINDS = ["start", "step", "first-token", "throughput"]
+_KINDS = ["start", *get_args(Kind)]
+_TABLE_KINDS = [kind for kind in _KINDS if kind not in ("stall", "load")]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +35,8 @@ class Figure:
 
     def __str__(self) -> str:
         bandwidth = "" if self.terabytes_per_second is None else f"{self.terabytes_per_second:5.2f} TB/s"
-        return (
-            f"{self.model:<10} {self.case:<36} {self.value:9.{0 if self.value > 999 else 2}f} {self.unit:<9}{bandwidth}"
-        )
+        digits = 0 if self.value > 999 else 2
+        return f"{self.model:<18} {self.case:<60} {self.value:9.{digits}f} {self.unit:<9}{bandwidth}".rstrip()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,37 +44,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="*",
         metavar="MODEL",
-        default=["8b:int4", "8b:bf16", "1b:bf16", "70b:int4"],
+        default=["8b:int4", "8b:fp8", "8b:bf16", "1b:bf16", "70b:int4"],
         help=f"a checkpoint, or SHAPE:FORMAT for random weights, from {', '.join(SHAPES)} and "
         f"{', '.join(get_args(RandomFormat))} (default: %(default)s)",
     )
-    parser.add_argument("--only", nargs="+", choices=_KINDS, default=_KINDS, help="the kinds of row to time")
+    parser.add_argument("--only", nargs="+", choices=_KINDS, default=_TABLE_KINDS, help="(default: %(default)s)")
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 8, 32, 128], help="batch sizes of the step rows")
-    parser.add_argument("--gpus", type=int, default=1)
-    parser.add_argument("--device", choices=get_args(Device))
+    parser.add_argument("--contexts", nargs="+", type=int, default=[8192], help="prompt sizes of the context rows")
+    parser.add_argument("--lora-rank", type=int, help="use a random adapter of this rank on every projection")
+    parser.add_argument("--serve", type=shlex.split, default=[], help="flags for the server: --serve='--gpus 2'")
     parser.add_argument("--json", type=Path, default=Path("bench.json"), help="where to write (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> int:
     report = _Report(args.json)
-    cases = [case for case in table_cases(args.streams) if case.kind.replace(" ", "-") in args.only]
+    cases = [case for case in all_cases(args.streams, args.contexts) if case.kind in args.only]
     for model in args.models:
         with tempfile.TemporaryDirectory() as scratch:
-            shape, colon, weights = model.partition(":")
-            arguments = [f"--gpus={args.gpus}", *([f"--device={args.device}"] if args.device else [])]
-            if shape in SHAPES and (colon or not Path(model).exists()):
-                folder = write_shape(shape, Path(scratch))
-                arguments.append(f"--random-weights={weights or 'bf16'}")
-            else:
-                folder = locate(model, None)
-            spec, arguments = read_spec(folder), [*arguments, str(folder)]
-            with served(arguments, Path(scratch)) as (address, seconds):
+            spec, arguments = _prepare(model, args.lora_rank, Path(scratch))
+            with served([*args.serve, *arguments], Path(scratch)) as (address, seconds):
                 report.add(Figure(model, "start, no kernels cached", seconds, "s"))
                 uvloop.run(_time_cases(address, model, spec, cases, report))
             if "start" in args.only:
-                with served(arguments, Path(scratch)) as (_, seconds):
+                with served([*args.serve, *arguments], Path(scratch)) as (_, seconds):
                     report.add(Figure(model, "start, kernels cached", seconds, "s"))
     return 0
+
+
+def _prepare(model: str, lora_rank: int | None, scratch: Path) -> tuple[ModelSpec, list[str]]:
+    """The model's spec, and the arguments that serve it."""
+    shape, colon, weights = model.partition(":")
+    if shape in SHAPES and (colon or not Path(model).exists()):
+        folder, flags = write_shape(shape, scratch), [f"--random-weights={weights or 'bf16'}"]
+    else:
+        folder, flags = locate(model, None), []
+    spec = read_spec(folder)
+    if lora_rank:
+        flags.append(f"--lora=random={write_adapter(spec, lora_rank, scratch / 'adapter')}")
+    return spec, [*flags, str(folder)]
 
 
 class _Report:
@@ -91,19 +101,25 @@ class _Report:
 
 
 async def _time_cases(address: str, model: str, spec: ModelSpec, cases: list[Case], report: _Report) -> None:
-    kv_bytes = 2 * sum(a.kv_heads * (a.key_dim + a.value_dim) for a in (layer.attention for layer in spec.layers))
     async with AsyncClient(address) as client:
         info = await client.model_info()
         report.device = f"{info.ranks} x {info.device_name}"
         report.add(Figure(model, "memory before the KV pool", info.bytes_before_kv / 1e9, "GB"))
-        timer = Timer(client, info.vocab_size)
+        timer = Timer(client, info.vocab_size, next(iter(info.adapters), None))
         for case in cases:
             length = case.prompt_tokens + case.new_tokens
-            if length > info.max_context or (case.kind == "step" and case.streams * length > info.kv_tokens):
-                print(f"{model:<10} {case.name:<36} does not fit")
+            if length > info.max_context or (case.is_step and case.streams * length > info.kv_tokens):
+                print(f"{model:<18} {case.name:<60} does not fit")
                 continue
-            value = await timer.measure(case)
-            step_bytes = info.step_bytes + case.streams * (case.prompt_tokens + (SHORT + LONG) / 2) * kv_bytes
-            report.add(
-                Figure(model, case.name, value, case.unit, step_bytes / value / 1e9 if case.kind == "step" else None)
-            )
+            for detail, value, unit in await timer.measure(case):
+                bandwidth = (info.step_bytes + _kv_bytes(spec, case)) / value / 1e9 if case.is_step else None
+                report.add(Figure(model, ", ".join(filter(None, (case.name, detail))), value, unit, bandwidth))
+
+
+def _kv_bytes(spec: ModelSpec, case: Case) -> float:
+    """What the case's mean step reads of a 16-bit KV cache."""
+    context = case.prompt_tokens + (SHORT + LONG) / 2
+    return case.streams * sum(
+        2 * heads.kv_heads * (heads.key_dim + heads.value_dim) * min(context, heads.window or context)
+        for heads in (layer.attention for layer in spec.layers)
+    )

@@ -63,10 +63,7 @@ def start_runner(config: RankConfig, decoder: Decoder, report: Callable[[Progres
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     all_step_bytes = sum(collectives.exchange(decoder.step_bytes))  # Ranks that share a GPU have all loaded after this.
-    bytes_before_kv = weight_bytes
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        bytes_before_kv = total - free
+    bytes_before_kv = torch.cuda.memory_reserved(device) if device.type == "cuda" else weight_bytes
 
     pages = min(collectives.exchange(pool_pages(settings, limits, decoder.pool.token_bytes, device)))
     kv_tokens = pages * PAGE_TOKENS

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from oarlock.core.spec import ModelSpec
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Activations, Matrix, Norm
+from oarlock.kernels.operands import Activations, Norm
 from oarlock.kernels.state import StepShape
 from oarlock.layers.block import Block
 from oarlock.layers.context import RankContext
@@ -32,7 +32,7 @@ class Decoder:
 
     @property
     def weight_bytes(self) -> int:
-        matrices: set[Matrix | None] = {self.embedding.table, self.layer_inputs and self.layer_inputs.embedding.table}
+        matrices = {self.embedding.table, self.layer_inputs.embedding.table if self.layer_inputs else None}
         matrices.update(matrix for each in self.projections for matrix in (each.matrix, each.copy))
         return sum(matrix.nbytes for matrix in matrices if matrix)
 

@@ -42,7 +42,8 @@ class Layout:
         for field, value in values.items():
             offset, packer = self._fields[field]
             if value is not None:
-                packer.pack_into(buffer, start + offset, value.data_ptr() if isinstance(value, Tensor) else value)
+                plain: Any = value.data_ptr() if isinstance(value, Tensor) else value
+                packer.pack_into(buffer, start + offset, plain)
 
 
 @cache

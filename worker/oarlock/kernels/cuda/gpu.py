@@ -1,7 +1,7 @@
 """What the kernels need to know about a GPU."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -19,7 +19,7 @@ class Gpu:
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         if card.major < 8:
             raise StartupError(f"{card.name} has compute capability {card.major}.{card.minor}; Oarlock needs 8.0")
         # sm_120 has Hopper's instructions, but too little shared memory for two kernels at once.

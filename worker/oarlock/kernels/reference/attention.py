@@ -23,7 +23,8 @@ def to_e4m3(x: Tensor) -> Tensor:
 
 
 def pool_indices(state: DeviceState, slot: int, positions: Tensor) -> Tensor:
-    return state.page_table[slot, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+    pages: Tensor = state.page_table[slot, positions // PAGE_TOKENS]
+    return pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tensor) -> None:

@@ -1,0 +1,95 @@
+"""Times cases through the client. Prompts are random token ids, and end-of-sequence is ignored."""
+
+import asyncio
+import math
+import random
+import time
+from itertools import accumulate, pairwise
+from statistics import median, quantiles
+from typing import NamedTuple
+
+from oarlock.bench.cases import LONG, SHORT, Case
+from oarlock.client import AsyncClient
+
+_RUNS = 2
+_FIRST_TOKEN_RUNS = 4  # Each is short, and the first ones also wake the GPU up.
+_ARRIVALS_A_SECOND = 30
+_LOAD_LEAST_TOKENS = 16
+
+
+class Reading(NamedTuple):
+    detail: str
+    value: float
+    unit: str = "ms"
+
+
+class Timer:
+    def __init__(self, client: AsyncClient, vocab_size: int, adapter: str | None) -> None:
+        self._client = client
+        self._adapter = adapter
+        self._ids = range(vocab_size)
+        self._random = random.Random(0)
+
+    async def measure(self, case: Case) -> list[Reading]:
+        if case.kind == "throughput":
+            return [
+                Reading("", case.streams * case.new_tokens / await self._seconds(case, case.new_tokens), "tokens/s")
+            ]
+        if case.kind == "first-token":
+            return [Reading("", 1e3 * min([await self._seconds(case, 1) for _ in range(_FIRST_TOKEN_RUNS)]))]
+        if case.kind == "stall":
+            return await self._stall(case)
+        if case.kind == "load":
+            return await self._load(case)
+        long, short = [min([await self._seconds(case, count) for _ in range(_RUNS)]) for count in (LONG, SHORT)]
+        return [Reading("", 1e3 * (long - short) / (LONG - SHORT))]
+
+    async def _seconds(self, case: Case, new_tokens: int) -> float:
+        """Until the last stream's last token."""
+        prompts = [self._prompt(case.prompt_tokens) for _ in range(case.streams)]
+        began = time.perf_counter()
+        streams = await asyncio.gather(*(self._stream(case, prompt, new_tokens) for prompt in prompts))
+        return max(times[-1] for times in streams) - began
+
+    async def _stall(self, case: Case) -> list[Reading]:
+        """The longest pause of running streams while a long prompt is computed."""
+        prompts, long = [self._prompt(128) for _ in range(case.streams)], self._prompt(case.prompt_tokens)
+        *streams, _ = await asyncio.gather(
+            *(self._stream(case, prompt, case.new_tokens) for prompt in prompts), self._stream(case, long, 1, delay=0.1)
+        )
+        return [Reading("longest pause", 1e3 * max(_gaps(streams)))]
+
+    async def _load(self, case: Case) -> list[Reading]:
+        """Poisson arrivals, with lengths up to the case's whose logarithms are uniform."""
+
+        def length(most: int) -> int:
+            return round(math.exp(self._random.uniform(math.log(_LOAD_LEAST_TOKENS), math.log(most))))
+
+        delays = accumulate(self._random.expovariate(_ARRIVALS_A_SECOND) for _ in range(case.streams))
+        calls = [(self._prompt(length(case.prompt_tokens)), length(case.new_tokens), delay) for delay in delays]
+        streams = await asyncio.gather(*(self._stream(case, *call) for call in calls))
+        waits = {"first token": [times[1] - times[0] for times in streams], "between tokens": _gaps(streams)}
+        return [
+            Reading(f"{name}, {statistic}", 1e3 * value)
+            for name, values in waits.items()
+            for statistic, value in (("median", median(values)), ("99th percentile", quantiles(values, n=100)[-1]))
+        ]
+
+    def _prompt(self, tokens: int) -> list[int]:
+        return self._random.choices(self._ids, k=tokens)
+
+    async def _stream(self, case: Case, prompt: list[int], new_tokens: int, delay: float = 0) -> list[float]:
+        """When the call was made, then when each message came."""
+        await asyncio.sleep(delay)
+        times, received, options = [time.perf_counter()], 0, case.options.copy()
+        options.update({"token_ids": prompt, "max_tokens": new_tokens, "ignore_eos": True, "adapter": self._adapter})
+        async for chunk in self._client.stream(**options):
+            times.append(time.perf_counter())
+            received += len(chunk.token_ids)
+        if received != new_tokens:
+            raise RuntimeError(f"a stream gave {received} of {new_tokens} tokens")
+        return times
+
+
+def _gaps(streams: list[list[float]]) -> list[float]:
+    return [later - earlier for times in streams for earlier, later in pairwise(times[1:])]
