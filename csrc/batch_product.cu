@@ -54,7 +54,7 @@ struct Cursor {
 
 __device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
   if (at.done()) return;
-  ring.limit_in_flight<(50 << 10)>();
+  ring.limit_in_flight<Decoder::IN_FLIGHT_BYTES>();
   Slot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
   at.advance();
 }

@@ -42,7 +42,7 @@ __device__ void stream_weights(const Weights& weights, WeightRing& ring, int fir
     for (int span = 0; span < weights.spans; span += WARPS) {
       const int spans = min(WARPS, weights.spans - span);
       const Span from = stored_span(weights, tile, span);
-      ring.limit_in_flight<(50 << 10)>();
+      ring.limit_in_flight<Decoder::IN_FLIGHT_BYTES>();
       uint8_t* slot = ring.begin_fill(tiles * spans * (Decoder::RUNS * Decoder::SPAN_BYTES + Decoder::SIDE_BYTES));
       ring.copy_runs(slot, RUN_STRIDE, from.codes, from.run_stride, tiles * Decoder::RUNS, spans * Decoder::SPAN_BYTES);
       if constexpr (Decoder::SIDE_BYTES > 0)

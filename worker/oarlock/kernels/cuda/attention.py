@@ -150,7 +150,7 @@ class PagedAttention:
     def _kind(self, heads: Heads) -> _Kind:
         """With enough splits for one long sequence to keep every SM busy."""
         max_splits = max(1, min(_MAX_SPLITS, self._launcher.gpu.sms // _packs(heads)))
-        return _Kind(_window(heads), max_splits, _ROUND * (4 if heads.spec.key_dim <= 128 else 1))
+        return _Kind(_window(heads), max_splits, _ROUND * (3 if heads.spec.key_dim <= 128 else 1))
 
     @property
     def _splits_shape(self) -> tuple[int, int, int]:

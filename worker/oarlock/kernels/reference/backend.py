@@ -137,4 +137,4 @@ def _rounded(x: Tensor, activations: Fp8Activations) -> Tensor:
     scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
     if activations.scaling == "static":
         scales = torch.full_like(scales, activations.scale)
-    return (to_e4m3(groups * scales.reciprocal()).float() * scales).flatten(1)
+    return to_e4m3(groups * scales.reciprocal()).float().mul(scales).flatten(1)
