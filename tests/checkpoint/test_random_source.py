@@ -31,7 +31,6 @@ def test_values_depend_on_the_name_alone(tmp_path, weight_format):
         assert isinstance(weight, DenseWeight) == (weight_format == "bf16")
         assert same_format([weight, whole(source, K_PROJ.replace("k_", "q_"), (96, 384))])
         assert isinstance(whole(source, "lm_head", (48, 384)), DenseWeight)
-        assert not source.has(f"{K_PROJ}.bias")
 
 
 @pytest.mark.parametrize("weight_format", get_args(RandomFormat))

@@ -33,7 +33,6 @@ def test_slices_have_the_stored_values(tmp_path, dtype):
     with opened(tmp_path) as source:
         check_slices(source, K_PROJ, stored[f"{K_PROJ}.weight"].to(served).float())
         bias = source.vector(f"{K_PROJ}.bias", 128, range(5, 70))
-        assert source.has(f"{K_PROJ}.bias") and not source.has("lm_head.bias")
     assert bias.dtype == served and torch.equal(bias, stored[f"{K_PROJ}.bias"][5:70].to(served))
 
 

@@ -56,9 +56,6 @@ class RandomSource:
         self._spec, self._device, self._recipes = spec, device, recipes
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
 
-    def has(self, tensor_name: str) -> bool:
-        return not tensor_name.endswith(".bias") and not (self._spec.tied_head and tensor_name.startswith("lm_head."))
-
     def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
         mean = 0 if tensor_name.endswith(".bias") else 1 - (self._spec.norm_offset if "norm" in tensor_name else 0)
         values = self._draws(tensor_name).normal((length,), 0.1, mean)

@@ -19,8 +19,6 @@ from oarlock.formats.weight import Weight
 class WeightSource(Protocol):
     """Results are contiguous copies on the source's device. Vectors and dense weights have the spec's dtype."""
 
-    def has(self, tensor_name: str) -> bool: ...
-
     def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
         """A norm's weight or a bias, of `length` in all."""
 

@@ -23,10 +23,6 @@ class StoredSource:
         self._tensors = Tensors(folder, device, getattr(torch, spec.dtype))
         self._modules = module_names(self._tensors.unread)
 
-    def has(self, tensor_name: str) -> bool:
-        module, _, leaf = tensor_name.rpartition(".")
-        return f"{self._find(module).name}.{leaf}" in self._tensors
-
     def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
         module, _, leaf = tensor_name.rpartition(".")
         stored = self._find(module)
