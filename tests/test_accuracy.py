@@ -1,4 +1,4 @@
-"""The whole path, from the gRPC client to the ranks and back, against transformers and the producers' logits."""
+"""The whole path, from the gRPC client to the ranks and back, against transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,19 +14,6 @@ STORY = (
     "The ferry left the harbour at six, before the fog had lifted. Its pilot knew the channel by the sound of the "
     "bell buoys, and she kept the engine slow until the last of them was behind her. On deck, a boy counted gulls. "
 )
-
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture
-def serve_on(serve, device):
-    def start(folder, gpus=1, **settings):
-        return serve(folder, device=device, gpus=gpus, share_gpu=True, kv_tokens=8192, max_streams=16, **settings)
-
-    return start
 
 
 @pytest.fixture(scope="module")

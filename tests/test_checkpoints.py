@@ -6,7 +6,6 @@ from transformers import LlamaForCausalLM
 
 from oarlock.core.errors import OarlockError, StartupError
 from oarlock.core.requests import Request, Sampling
-from tests import test_accuracy
 from tests.checkpoint import writers
 from tests.checkpoint.helpers import K_PROJ, edited_json, edited_tensors, refused
 from tests.runner import test_runner
@@ -23,7 +22,7 @@ from tests.support.checkpoints import (
 from tests.support.families import write_family
 from tests.support.logprobs import assert_close_to, assert_logprobs_agree
 
-target, device, serve_on = test_runner.target, test_accuracy.device, test_accuracy.serve_on
+target = test_runner.target
 
 PROMPT = prompts(60)[0]
 # Half of 896 inputs is 3.5 groups of 128.

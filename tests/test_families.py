@@ -3,14 +3,13 @@
 import pytest
 
 from oarlock.core.requests import Request
-from tests import test_accuracy
 from tests.runner import test_runner
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import generate, prompts
 from tests.support.families import FAMILIES, SCALING_THRESHOLD, write_family
 from tests.support.logprobs import assert_logprobs_agree
 
-target, device, serve_on = test_runner.target, test_accuracy.device, test_accuracy.serve_on
+target = test_runner.target
 
 
 def check_generation(model, prompt, token_ids, logprobs, exact):

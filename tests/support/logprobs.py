@@ -4,7 +4,11 @@ import torch
 
 
 def assert_close_to(got, want, exact):
-    """The CPU computes in float32. On a GPU, the bounds are twice what transformers' own bf16 pass is off by."""
+    """`exact` is for the CPU, which computes in float32.
+
+    For scale beside the GPU's bounds: transformers' own bf16 pass on a CPU is off by up to 0.10, and by 0.01 to 0.03
+    on average, on the tiny models; and by up to 0.40, and 0.04 on average, on 53 tokens of prose with SmolLM2-135M.
+    """
     error = (torch.as_tensor(got) - want).abs()
     largest, mean = (2e-3, 2e-4) if exact else (0.25, 0.06)
     assert error.max() < largest and error.mean() < mean, f"largest error {error.max():.4f}, mean {error.mean():.4f}"
