@@ -1,0 +1,143 @@
+import argparse
+import gc
+import json
+import re
+
+import pytest
+import torch
+
+from oarlock.bench.shapes import SHAPES
+from oarlock.checkpoint.config import read_spec
+from oarlock.cli import plan
+from oarlock.core.errors import OarlockError
+from oarlock.core.settings import Settings
+from oarlock.engine.preview import choices, empty_decoder, memory_needs
+from oarlock.kernels.buffers import Region
+from tests.checkpoint import writers
+from tests.checkpoint.helpers import K_PROJ, edited_json, edited_tensors
+from tests.cli.process import oarlock
+from tests.kernels.rig import Target
+from tests.runner.harness import LocalRank
+from tests.support.checkpoints import projections, quantize, write_tiny_llama
+from tests.support.families import write_family
+
+# Llama 3 8B: the parameters of its layers' projections, and of its embedding and head.
+PROJECTIONS, VOCABULARY = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 2 * 128_256 * 4096
+
+
+@pytest.fixture
+def llama_8b(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["8b"]))
+    return tmp_path
+
+
+def run_plan(*arguments):
+    parser = argparse.ArgumentParser()
+    plan.add_arguments(parser)
+    return plan.run(parser.parse_args(map(str, arguments)))
+
+
+def tables(output):
+    """The kernels and the memory, each a list of rows by column name."""
+    for text in output.split("\n\n"):
+        _, names, *rows = (re.split(" {2,}", line) for line in text.splitlines())
+        yield [dict(zip(names, row, strict=True)) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("family", "write", "options"),
+    [
+        ("llama3", None, {}),
+        ("llama2", None, {"decode_weights": "fp8+int4", "fp8_kv": True}),
+        ("phi3", projections(writers.gptq, group=32, act_order=True), {"lora_folder": "."}),
+        ("qwen2", projections(writers.awq, group=128), {"max_context": 100}),
+        ("qwen3", projections(writers.modelopt, algorithm="NVFP4"), {}),
+        ("mistral", projections(writers.compressed_fp8, block=(128, 128)), {}),
+        ("gemma4-multimodal", None, {}),
+    ],
+)
+def test_the_plan_is_what_a_loaded_decoder_holds(tmp_path, family, write, options):
+    write_family(family, folder := tmp_path / "model")
+    if write:
+        quantize(folder, folder := tmp_path / "quantized", write)
+    target, options = Target(emulated=True, portable=False, cache=tmp_path), {"max_streams": 8} | options
+    loaded = LocalRank(folder, target, pages=4, **options).decoder
+    settings = Settings(model=str(folder), **options)
+    planned = empty_decoder(settings, folder, read_spec(folder), 0, target.launcher(torch.bfloat16))
+    assert choices(planned) == choices(loaded)
+
+    needs, buffers = memory_needs(planned), loaded.context.buffers
+    assert needs == memory_needs(loaded) and bool(needs["adapters"]) == ("lora_folder" in options)
+    scratch = [buffers.view(region, torch.uint8, buffers.size(region)) for region in Region]
+    assert needs["buffers"] == allocated_bytes([*scratch, loaded.context.backend.state.words])
+    pages = [part for layer in loaded.pool.layers.values() for part in layer]
+    assert planned.pool.token_bytes * pages[0].shape[1] == allocated_bytes(pages)
+
+    # Norms, biases, RoPE's angles and column orders are small, and the plan leaves them out.
+    held = allocated_bytes(tensors_in(loaded, set())) - allocated_bytes(pages)
+    assert sum(needs.values()) - needs["CUDA"] == pytest.approx(held, abs=500_000)
+
+
+def allocated_bytes(tensors):
+    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
+
+
+def tensors_in(value, seen):
+    """Every tensor that can be reached through containers and Oarlock's own objects."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif id(value) not in seen and (isinstance(value, list | tuple | dict) or "oarlock" in type(value).__module__):
+        seen.add(id(value))
+        for part in gc.get_referents(value):
+            yield from tensors_in(part, seen)
+
+
+def test_a_configuration_alone_is_planned_with_no_gpu(llama_8b, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    finished = oarlock("plan", llama_8b, "--gpus=2")
+    assert finished.returncode == 0, finished.stderr
+    kernels, memory = tables(finished.stdout)
+    assert sorted(int(row["count"]) for row in kernels) == [1, 32, 32, 32, 32]
+    assert {row["decode"] for row in kernels} == {"vector to 32, cuBLAS to 256"}
+    assert [row["GPU"] for row in memory] == ["0", "1"]
+    for row in memory:
+        assert float(row["weights"]) == pytest.approx((PROJECTIONS + VOCABULARY) / 1e9, abs=0.01)
+        assert float(row["KV of 1000 tokens"]) == pytest.approx(1000 * 32 * 1024 * 2 / 1e9, abs=0.005)
+        parts = (float(row[name]) for name in ("weights", "adapters", "buffers", "CUDA"))
+        assert float(row["total"]) == pytest.approx(sum(parts), abs=0.025)
+
+
+def test_declared_int4_is_planned_packed(llama_8b, capsys):
+    with edited_json(llama_8b / "config.json") as config:
+        config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+    assert run_plan(llama_8b) == 0
+    kernels, [memory] = tables(capsys.readouterr().out)
+    packed = [row for row in kernels if "g128" in row["weight"]]
+    assert [row["prefill"] for row in packed] == ["vector to 32, matrix to 2048"] * 4
+    weights = PROJECTIONS * (1 / 2 + 2 / 128) + VOCABULARY * 2
+    assert float(memory["weights"]) == pytest.approx(weights / 1e9, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "cause"),
+    [
+        ({}, ["--gpus=33"], "--gpus 33 exceeds the model's 32 query heads"),
+        ({"model_type": "mixtral"}, [], "mixtral"),
+        ({"quantization_config": {"quant_method": "hqq"}}, [], "hqq"),
+        ({"head_dim": 1024}, [], "head_dim is 1024"),
+        ({"head_dim": 40}, ["--fp8-kv"], "--fp8-kv"),
+    ],
+)
+def test_what_could_not_be_served_is_refused_by_name(llama_8b, changes, flags, cause, capsys):
+    with edited_json(llama_8b / "config.json") as config:
+        config |= changes
+    with pytest.raises(OarlockError, match=cause):
+        run_plan(llama_8b, *flags)
+    assert not capsys.readouterr().out
+
+
+def test_a_missing_tensor_is_found_from_the_headers(tmp_path):
+    with edited_tensors(write_tiny_llama(tmp_path)) as tensors:
+        del tensors[f"{K_PROJ}.weight"]
+    with pytest.raises(OarlockError, match=f"{K_PROJ}.weight is missing"):
+        run_plan(tmp_path)
