@@ -74,7 +74,7 @@ def rope_spec(rope: RopeKeys, head_dim: int, where: str) -> RopeSpec:
     if turning < 2 or pairing_dim % 2:
         raise CheckpointError(f"{where}: partial_rotary_factor turns {turning} elements, which do not pair up")
     exponents = 2 * np.arange(turning // 2, dtype=np.float32) / np.float32(pairing_dim)
-    unscaled = 1 / (rope.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+    unscaled: Frequencies = np.divide(1, rope.rope_theta ** exponents.astype(np.float64), dtype=np.float32)
     try:
         frequencies, magnitude = _SCALINGS[rope.rope_type](rope, unscaled)
         long_frequencies = tuple(_divide_each(rope, "long_factor", unscaled).tolist()) if rope.switches else None
@@ -130,7 +130,7 @@ def _yarn(rope: RopeKeys, frequencies: Frequencies) -> tuple[Frequencies, float]
 def _divide_each(rope: RopeKeys, key: str, frequencies: Frequencies) -> Frequencies:
     if len(factors := getattr(rope, key) or []) != len(frequencies):
         raise ValueError(f"a {key} of {len(frequencies)} numbers")
-    return frequencies / np.array(factors, np.float32)
+    return (frequencies / np.array(factors, np.float32)).astype(np.float32)
 
 
 def _longrope(rope: RopeKeys, frequencies: Frequencies) -> tuple[Frequencies, float]:
