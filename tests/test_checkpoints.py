@@ -168,6 +168,21 @@ def test_a_tied_head_loads_with_or_without_a_saved_copy(tmp_path, saved_copy, ta
     check_in_process(tmp_path, model, target)
 
 
+def test_a_tiny_temperature_or_top_p_is_greedy_on_a_float16_model(tmp_path, target):
+    rank = LocalRank(write_tiny_llama(tmp_path, dtype=torch.float16), target, step_tokens=32).warm_up()
+    samplings = [Sampling(), Sampling(temperature=1e-12), Sampling(temperature=1, top_p=1e-12)]
+    greedy, *others = rank.run(*(Request(index, PROMPT[:5], 24, each) for index, each in enumerate(samplings)))
+    assert len(greedy[0]) == 24 and others == [greedy, greedy]
+
+
+def test_a_seed_draws_the_same_tokens_alone_and_in_another_slot_among_others(tmp_path, target):
+    rank = LocalRank(write_tiny_llama(tmp_path), target, step_tokens=32).warm_up()
+    requests = [Request(seed, PROMPT[:5], 24, Sampling(temperature=1, seed=seed)) for seed in range(39, 44)]
+    together = [tuple(token_ids) for token_ids, _ in rank.run(*requests)]
+    assert len(set(together)) == len(requests)
+    assert [tuple(rank.run(request)[0][0]) for request in requests] == together
+
+
 def test_a_missing_shard_stops_start_up_by_name(tmp_path, serve):
     LlamaForCausalLM.from_pretrained(write_tiny_llama(tmp_path / "whole")).save_pretrained(
         tmp_path, max_shard_size="1MB"

@@ -13,10 +13,12 @@ from oarlock.core.errors import OarlockError
 from oarlock.core.settings import Settings
 from oarlock.engine.preview import choices, empty_decoder, memory_needs
 from oarlock.kernels.buffers import Region
+from oarlock.runner.runner import step_work
 from tests.checkpoint import writers
 from tests.checkpoint.helpers import K_PROJ, edited_json, edited_tensors
 from tests.cli.process import oarlock
 from tests.kernels.rig import Target
+from tests.kernels.test_compile import GPUS, Recorder
 from tests.runner.harness import LocalRank
 from tests.support.checkpoints import projections, quantize, write_tiny_llama
 from tests.support.families import write_family
@@ -90,6 +92,21 @@ def tensors_in(value, seen):
         seen.add(id(value))
         for part in gc.get_referents(value):
             yield from tensors_in(part, seen)
+
+
+@pytest.mark.parametrize("gpu", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("weights", ["bf16", "int4-act-order"])
+def test_every_step_fits_the_planned_buffers(llama_8b, gpu, weights):
+    """`Buffers.view` raises where a step takes more than was reserved before the KV pool was sized."""
+    with edited_json(llama_8b / "config.json") as config:
+        config["num_hidden_layers"] = 1
+    spec, settings = read_spec(llama_8b), Settings(model="", random_weights=weights, lora_folder=".")
+    decoder = empty_decoder(settings, llama_8b, spec, 0, Recorder(GPUS[gpu], torch.bfloat16, llama_8b))
+    planned = memory_needs(decoder)
+    decoder.pool.allocate(8)
+    for work in step_work(decoder, spec.vocab_size).values():
+        work()
+    assert memory_needs(decoder) == planned
 
 
 def test_a_configuration_alone_is_planned_with_no_gpu(llama_8b, monkeypatch):
