@@ -82,7 +82,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=2000)
     parser.add_argument("--replicas", type=int, default=4)
     parser.add_argument("--step-ms", type=float, default=12, help="a stand-in's rest between steps of one token")
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=15)
     with tempfile.TemporaryDirectory() as folder:
         uvloop.run(measure(parser.parse_args(), Path(folder)))
 

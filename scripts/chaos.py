@@ -73,12 +73,16 @@ class Saboteur:
         index = 0
         for number, phase in zip(range(count), itertools.cycle(["decode", "prefill", "loading"])):
             if phase == "loading":  # The previous fault's replica is being rebuilt.
-                await self.until(index, lambda replica: len(replica.ranks) == info.ranks)
+                if (rebuilt := await self.until(index, lambda _: True)).state == "serving":  # Unless it had no spare.
+                    os.kill(rebuilt.ranks[0].pid, signal.SIGKILL)
+                await self.until(index, lambda replica: replica.state == "loading" and len(replica.ranks) == info.ranks)
                 await asyncio.sleep(self.rng.uniform(0, 1))
             else:
                 await self.recover(info.replicas)
                 index = self.rng.randrange(info.replicas)
             kind, rank = next(kinds), self.rng.randrange(info.ranks)
+            if (kind, phase) == ("hang", "loading"):  # Only pulses are watched then, and a hang leaves those going.
+                kind = "stop"
             noticed, paused = await self.strike(index, rank, kind, phase)
             self.seconds[kind, phase].append((noticed, paused))
             times = f"noticed in {noticed:.2f} s, longest pause {paused:.2f} s"
@@ -90,8 +94,7 @@ class Saboteur:
         pid = before.ranks[rank].pid
         self.broken += [psutil.Process(each.pid) for each in before.ranks]
         self.load.longest_pause = 0
-        # Only pulses are watched while a rank loads, and a hang leaves those going.
-        (self.folder / "order").write_text(f"{'stop' if (kind, phase) == ('hang', 'loading') else kind} {phase}")
+        (self.folder / "order").write_text(f"{kind} {phase}")
         os.kill(pid, signal.SIGUSR1)
         await self.until(index, lambda replica: all(each.pid != pid for each in replica.ranks))
         noticed = time.time() - float((self.folder / "fired").read_text())

@@ -85,6 +85,16 @@ def test_no_process_outlives_the_driver(tiny, ending, code):
     assert not ray_home.exists()
 
 
+@pytest.mark.full
+def test_a_server_starts_again_on_the_port_of_a_killed_one(tiny):
+    with serving(tiny) as (server, address, _), Client(address) as client:
+        stream = client.stream(**ENDLESS)
+        next(stream)
+        server.kill()
+    with serving(tiny, f"--port={address.rpartition(':')[2]}"), Client(address) as client:
+        assert len(client.generate(**ENDLESS, max_tokens=3).token_ids) == 3
+
+
 def test_an_interrupt_while_ray_starts_leaves_no_process(tiny):
     with subprocess.Popen([*COMMAND, "serve", tiny, "--port=0"]) as server:
         driver = psutil.Process(server.pid)
