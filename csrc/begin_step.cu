@@ -1,4 +1,4 @@
-// begin_step: turns a step's rows into its tokens and its attention's work, and advances the slots' lengths.
+// begin_step: turns a step's rows into its tokens and its attention's work, and in a plain step advances the slots.
 //
 // With `tiled`, a row of several tokens becomes query tiles. Every other token becomes splits, in one list for each
 // kind of layer. They depend on its own position alone: at most max_splits, of at least min_split positions.
@@ -17,6 +17,9 @@ struct Args {
   const int* history;
   const int* page_table;
   const Kind* kinds;
+  const int* second_guesses;
+  const int* spare_rows;
+  int* guessed;
   int* lengths;
   Token* tokens;
   int* logit_tokens;
@@ -30,6 +33,8 @@ struct Args {
   int token_count;
   int logit_count;
   int tiled;
+  int purpose;
+  int guess_tokens;  // Of each row, when guessing.
   int min_split_factor;
   int split_multiple;
 };
@@ -44,31 +49,42 @@ __device__ void add_splits(const Args& args, const Token& token, int index, int 
   for (int i = 0; i < count; i++) splits[i] = {token, index, first, begin + i * length, min(end, begin + (i + 1) * length), i, count};
 }
 
+// The row that has this token. To guess, each row gives just its latest tokens, until it has all its guesses.
+__device__ Row row_of(const Args& args, int index, int row_count, int guessed) {
+  int low = args.purpose == GUESS ? index / args.guess_tokens : 0;
+  if (low >= row_count) return {};
+  for (int high = row_count; args.purpose != GUESS && high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (args.rows[middle].first_token <= index ? low : high) = middle;
+  }
+  Row row = args.rows[low];
+  if (row.start < 0) row.start = args.lengths[row.slot];
+  if (args.purpose != GUESS) return row;
+  const int count = args.guess_tokens;
+  return {row.slot, row.start + guessed + 1 - count, guessed < row.guesses ? count : 0, 1, low * count, (low + 1) * count - 1};
+}
+
 KERNEL(begin_step, THREADS, 1) {
   __shared__ int counts[THREADS];
-  const int row_count = *args.row_count;
+  const int row_count = *args.row_count, guessed = *args.guessed;
   counts[threadIdx.x] = 0;
   for (int i = threadIdx.x; i < args.logit_count; i += THREADS) args.logit_tokens[i] = -1;
   __syncthreads();
 
   for (int index = threadIdx.x; index < args.token_count; index += THREADS) {
-    int low = 0;
-    for (int high = row_count; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (args.rows[middle].first_token <= index ? low : high) = middle;
-    }
-    const Row row = args.rows[low];
+    const Row row = row_of(args, index, row_count, guessed);
     const int offset = index - row.first_token;
-    if (row_count == 0 || offset >= row.count) {
+    if (offset >= row.count) {
       args.tokens[index] = {0, -1, 0, -1, 0, -1};
       continue;
     }
     const int64_t slot = row.slot;
-    const int position = (row.start < 0 ? args.lengths[slot] : row.start) + offset;
+    const bool aside = args.purpose == VERIFY && offset > row.guesses;
+    const int position = row.start + offset - (aside ? row.guesses : 0);
     const int page = args.page_table[slot * args.page_stride + position / PAGE_TOKENS];
-    const Token token = {args.history[slot * args.history_stride + position], row.slot, position,
-                         page * PAGE_TOKENS + position % PAGE_TOKENS, args.slots[slot].angle_offset + position,
-                         args.slots[slot].adapter, offset + 1 == row.count};
+    const int id = aside ? args.second_guesses[slot * SECOND_GUESSES + position % SECOND_GUESSES] : args.history[slot * args.history_stride + position];
+    const Token token = {id, row.slot, position, aside ? *args.spare_rows + index : page * PAGE_TOKENS + position % PAGE_TOKENS,
+                         args.slots[slot].angle_offset + position, args.slots[slot].adapter, args.tiled && offset + 1 == row.count, aside};
     args.tokens[index] = token;
     if (offset >= row.count - row.logits) args.logit_tokens[row.first_logits + offset - (row.count - row.logits)] = index;
     if (!args.tiled || row.count == 1)
@@ -79,7 +95,8 @@ KERNEL(begin_step, THREADS, 1) {
   __syncthreads();
 
   if (threadIdx.x <= args.kind_count) args.counts[threadIdx.x] = counts[threadIdx.x];
-  for (int i = threadIdx.x; i < row_count; i += THREADS) {
+  if (threadIdx.x == 0 && args.purpose == GUESS) *args.guessed = guessed + 1;
+  for (int i = threadIdx.x; args.purpose == PLAIN && i < row_count; i += THREADS) {
     const Row row = args.rows[i];
     args.lengths[row.slot] = (row.start < 0 ? args.lengths[row.slot] : row.start) + row.count;
   }

@@ -107,9 +107,13 @@ __device__ inline Head<KEY_DIM> rotated(const Heads& heads, const Element* from,
   return {from, gain != nullptr, gain, heads.eps, heads.angles + int64_t(token.angle_row) * heads.pairing_dim, heads.pairing_dim};
 }
 
+__device__ inline uint8_t* key_at(const Heads& heads, int64_t head, int kv_index) {
+  return heads.key_pages + (head * heads.pool_tokens + kv_index) * KEY_DIM * CACHED_BYTES;
+}
+
 __device__ inline Head<KEY_DIM> append_key(const Heads& heads, const Token& token, int64_t index, int64_t head) {
   const auto key = rotated(heads, heads.keys + index * heads.key_stride + head * KEY_DIM, heads.key_gain, token);
-  key.store_cached(heads.key_pages + (head * heads.pool_tokens + token.kv_index) * KEY_DIM * CACHED_BYTES);
+  key.store_cached(key_at(heads, head, token.kv_index));
   return key;
 }
 

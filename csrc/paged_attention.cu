@@ -63,8 +63,9 @@ struct Item {
   __device__ bool has(int head) const { return head >= begin_head && head < end_head; }
 };
 
+// Whether the token's own key and value are missing from the pages as they are loaded.
 __device__ bool appends(const Args& args, const Item& item) {
-  return PREPARE && args.heads.keys && item.split.index + 1 == item.split.count;
+  return (PREPARE ? args.heads.keys != nullptr : item.split.token.aside) && item.split.index + 1 == item.split.count;
 }
 
 template <int DIM> __device__ void load_round(PageRing& ring, const Boxed& pages, int first_row, int count) {
@@ -95,6 +96,10 @@ __device__ void stream_pages(const Args& args, PageRing& ring, int items) {
   ring.finish_filling();
 }
 
+template <int BYTES> __device__ void stage_row(uint8_t (&to)[BYTES], const uint8_t* from) {
+  for (int at = 16 * lane_id(); at < BYTES; at += 512) Elements<8>::load(from + at).store(to + at);
+}
+
 __device__ void stage_heads(const Args& args, const Item& item, int warp, Scratch& scratch) {
   const Heads& heads = args.heads;
   const Token& token = item.split.token;
@@ -104,6 +109,9 @@ __device__ void stage_heads(const Args& args, const Item& item, int warp, Scratc
       const Element* from = query_of(heads, index, item.first_head + head);
       const auto query = PREPARE ? rotated(heads, from, heads.query_gain, token) : Head<KEY_DIM>(from);
       query.store<16 * KEY_STEPS>(scratch.queries[head]);
+    } else if (!PREPARE && appends(args, item)) {
+      if (head == PACK) stage_row(scratch.key, key_at(heads, item.kv_head, token.kv_index));
+      if (head == PACK + 1) stage_row(scratch.value, value_at(heads, item.kv_head, token.kv_index));
     } else if (appends(args, item)) {
       if (head == PACK) append_key(heads, token, index, item.kv_head).store_cached(scratch.key);
       if (head == PACK + 1) append_value(heads, token, index, item.kv_head).store_cached(scratch.value);

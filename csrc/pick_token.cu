@@ -7,16 +7,12 @@
 // Order:   float sums run in a fixed order; the only atomics count integers.
 #include "sampling.cuh"
 
-struct Result {
-  int id;  // -1 if the logits were not finite.
-  float logprob;
-  Candidate top[MAX_TOP_LOGPROBS];
-};
-
 struct Args {
   Logits logits;
   const Band* bands;
   Result* results;
+  int* second_guesses;
+  int purpose;
 };
 
 constexpr int THREADS = 1024;
@@ -132,6 +128,14 @@ __device__ void list_likeliest(const Search& search, int count, float log_total,
   }
 }
 
+// The best score after `first`'s, whatever the filters would say of it.
+__device__ int runner_up(const Search& search, const Band& band, const Draw& draw, int first) {
+  Candidate best = threadIdx.x == first / BAND ? Candidate{} : band.best;
+  if (const int id = first / BAND * BAND + threadIdx.x; threadIdx.x < BAND && id < search.limit && id != first)
+    best.consider(draw.is_greedy() ? Candidate{search.row[id], id} : draw.candidate(search.row[id], id));
+  return min(best_of_block(best).id, search.limit - 1);
+}
+
 KERNEL(pick_token, THREADS, 1) {
   __shared__ float peaks[THREADS], listed_peaks[THREADS];
   const Logits& logits = args.logits;
@@ -152,12 +156,18 @@ KERNEL(pick_token, THREADS, 1) {
   // Logits so large that a score overflows count as not finite too.
   const bool finite = fabsf(log_total) < INFINITE && fabsf(best_of_block(band.best).score) < INFINITE;
   int id = sampling.score ? next : 0;
-  if (finite && !sampling.score)
-    id = draw_token({adjusted, peaks, bands, logits.token_limit}, band, sampling, Draw(sampling, token.position));
+  const Search search = {adjusted, peaks, bands, logits.token_limit};
+  const Draw draw(sampling, token.position);
+  if (finite && !sampling.score) id = draw_token(search, band, sampling, draw);
+  if (args.purpose == GUESS) {
+    const int second = finite ? runner_up(search, band, draw, id) : 0;
+    if (threadIdx.x == 0) next = id, args.second_guesses[token.slot * SECOND_GUESSES + (token.position + 1) % SECOND_GUESSES] = second;
+    return;
+  }
   if (finite && sampling.top_logprobs > 0)
     list_likeliest({raw, listed_peaks, bands, logits.token_limit}, sampling.top_logprobs, log_total, result);
   if (threadIdx.x == 0) {
-    if (!sampling.score) next = id;
+    if (!sampling.score && args.purpose == PLAIN) next = id;
     result.id = finite ? id : -1, result.logprob = raw[id] - log_total;
   }
 }

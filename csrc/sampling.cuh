@@ -36,6 +36,15 @@ struct Candidate {
   }
 };
 
+constexpr int MAX_TOP_LOGPROBS = 20;
+constexpr int DROPPED = -2;
+
+struct Result {
+  int id;  // -1 if the logits were not finite, and DROPPED after a wrong guess.
+  float logprob;
+  Candidate top[MAX_TOP_LOGPROBS];
+};
+
 struct alignas(16) Band {
   float raw_peak, raw_total;  // Of every raw logit; the total is of exp(logit - peak), and NaN if any is not finite.
   float listed_peak;          // Of the raw logits that may be output.

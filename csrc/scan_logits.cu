@@ -35,7 +35,7 @@ __device__ void adjust(const Args& args, const Token& token, const Slot& samplin
     const int* history = args.logits.history + int64_t(token.slot) * args.logits.history_stride;
 #pragma unroll 4
     for (int position = threadIdx.x; position <= token.position; position += THREADS) {
-      const uint32_t at = history[position] - first_id;
+      const uint32_t at = (position < token.position ? history[position] : token.id) - first_id;
       if (at < BLOCK_IDS) position < sampling.prompt_tokens ? atomicOr(seen + at, IN_PROMPT) : atomicAdd(seen + at, 1);
     }
   }

@@ -11,7 +11,7 @@ from oarlock.checkpoint.config import read_spec
 from oarlock.cli import plan
 from oarlock.core.errors import OarlockError
 from oarlock.core.settings import Settings
-from oarlock.engine.preview import choices, empty_decoder, memory_needs
+from oarlock.engine.preview import choices, empty_decoders, memory_needs
 from oarlock.kernels.buffers import Region
 from oarlock.runner.runner import step_work
 from tests.checkpoint import writers
@@ -65,7 +65,7 @@ def test_the_plan_is_what_a_loaded_decoder_holds(tmp_path, family, write, option
     target, options = Target(emulated=True, portable=False, cache=tmp_path), {"max_streams": 8} | options
     loaded = LocalRank(folder, target, pages=4, **options).decoder
     settings = Settings(model=str(folder), **options)
-    planned = empty_decoder(settings, folder, read_spec(folder), 0, target.launcher(torch.bfloat16))
+    planned, _ = empty_decoders(settings, folder, 0, target.launcher(loaded.context.backend.dtype))
     assert choices(planned) == choices(loaded)
 
     needs, buffers = memory_needs(planned), loaded.context.buffers
@@ -101,7 +101,7 @@ def test_every_step_fits_the_planned_buffers(llama_8b, gpu, weights):
     with edited_json(llama_8b / "config.json") as config:
         config["num_hidden_layers"] = 1
     spec, settings = read_spec(llama_8b), Settings(model="", random_weights=weights, lora_folder=".")
-    decoder = empty_decoder(settings, llama_8b, spec, 0, Recorder(GPUS[gpu], torch.bfloat16, llama_8b))
+    decoder, _ = empty_decoders(settings, llama_8b, 0, Recorder(GPUS[gpu], torch.bfloat16, llama_8b))
     planned = memory_needs(decoder)
     decoder.pool.allocate(8)
     for work in step_work(decoder, spec.vocab_size).values():
@@ -120,7 +120,7 @@ def test_a_configuration_alone_is_planned_with_no_gpu(llama_8b, monkeypatch):
     for row in memory:
         assert float(row["weights"]) == pytest.approx((PROJECTIONS + VOCABULARY) / 1e9, abs=0.01)
         assert float(row["KV of 1000 tokens"]) == pytest.approx(1000 * 32 * 1024 * 2 / 1e9, abs=0.005)
-        parts = (float(row[name]) for name in ("weights", "adapters", "buffers", "CUDA"))
+        parts = (float(row[name]) for name in ("weights", "draft", "adapters", "buffers", "CUDA"))
         assert float(row["total"]) == pytest.approx(sum(parts), abs=0.025)
 
 

@@ -78,7 +78,7 @@ class Case:
         for index, slot in enumerate(slots):
             start, count = self.rows[slot]
             state.lengths[slot] = start
-            state.rows[index] = torch.tensor([slot, -1 if slot % 2 else start, count, 1, first, index])
+            state.rows[index] = torch.tensor([slot, -1 if slot % 2 else start, count, 1, first, index, 0])
             first += count
         state.row_count[0] = len(slots)
         step = StepShape(first + padding, decoding)

@@ -8,11 +8,11 @@ import torch
 from oarlock.bench.shapes import SHAPES
 from oarlock.checkpoint.config import read_spec
 from oarlock.core.settings import Settings
-from oarlock.engine.preview import empty_decoder
+from oarlock.engine.preview import empty_decoders
 from oarlock.kernels.cuda.compiler import SOURCES, Compiler
 from oarlock.kernels.cuda.gpu import H100, Gpu
 from oarlock.kernels.cuda.launcher import Launcher
-from oarlock.kernels.state import StepShape
+from oarlock.kernels.state import Purpose, StepShape
 
 GPUS = {
     "sm_80": Gpu((8, 0), 108, 166_912, hopper=False),
@@ -45,10 +45,13 @@ def launched_variants(gpu, folder):
         (folder / "config.json").write_text(json.dumps(SHAPES[name] | {"num_hidden_layers": 2} | changes))
         spec, settings = read_spec(folder), Settings(model="", **options)
         launcher = Recorder(gpu, getattr(torch, spec.dtype), folder)
-        decoder = empty_decoder(settings, folder, spec, 0, launcher)
+        decoder, _ = empty_decoders(settings, folder, 0, launcher)
         decoder.pool.allocate(8)
         for tokens, decoding in ((1, True), (32, True), (64, True), (2048, False)):
             decoder.step(StepShape(tokens, decoding, settings.adapter_slots > 0), spec.vocab_size)
+        decoder.step(StepShape(1, True, purpose=Purpose.GUESS), spec.vocab_size)
+        decoder.step(StepShape(8, purpose=Purpose.VERIFY), spec.vocab_size)
+        decoder.context.backend.look_up()
         decoder.finish(8, spec.vocab_size)
         variants |= launcher._functions
     return list(variants)

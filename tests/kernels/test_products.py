@@ -160,7 +160,7 @@ def test_each_token_gets_its_own_adapter(target, tokens, kernel):
     state.slots[:4, -2] = torch.tensor([0, -1, 2, 1])
     counts = [len(part) for part in torch.arange(tokens).chunk(4)]
     for slot, count in enumerate(counts):
-        state.rows[slot] = torch.tensor([slot, 0, count, 0, sum(counts[:slot]), 0])
+        state.rows[slot] = torch.tensor([slot, 0, count, 0, sum(counts[:slot]), 0, 0])
     state.row_count[0] = len(counts)
     rig.begin_step(StepShape(tokens, adapters=True))
     assert state.tokens[0, ADAPTER] == 0

@@ -12,7 +12,7 @@ from oarlock.core.plan import Admission, StepLimits
 from oarlock.core.requests import Sampling
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.reference import sampling as reference
-from oarlock.kernels.state import RESULT, DeviceState
+from oarlock.kernels.state import ID, POSITION, RESULT, SLOT_INDEX, DeviceState, Purpose
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 
@@ -46,9 +46,11 @@ def sampler(sampling, token_limit=VOCABULARY):
     uploads = Uploads(state.words, Buffers(CPU))
     Slots(state, uploads, token_limit).admit(Admission(0, PROMPT + OUTPUT, len(PROMPT), sampling))
     uploads.flush()
+    token = state.tokens[0].tolist()
+    token[ID], token[SLOT_INDEX], token[POSITION] = OUTPUT[-1], 0, len(PROMPT + OUTPUT) - 1
 
     def sample(logits):
-        reference.sample_row(state, 0, 0, len(PROMPT + OUTPUT) - 1, logits, token_limit)
+        reference.sample_row(state, 0, token, logits, token_limit, Purpose.PLAIN)
         return state.results[0].numpy().view(RESULT)[0].copy()
 
     return sample

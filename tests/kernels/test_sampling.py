@@ -8,7 +8,7 @@ from oarlock.core.arithmetic import round_up
 from oarlock.core.plan import Admission, StepLimits
 from oarlock.core.requests import Sampling
 from oarlock.kernels.buffers import Buffers
-from oarlock.kernels.state import RESULT, StepShape
+from oarlock.kernels.state import RESULT, Purpose, StepShape
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 from tests.kernels.rig import CPU, Rig
@@ -31,20 +31,21 @@ def random_sampling(pick, vocabulary):
     )
 
 
-def sample_on_both(rig, admissions, logits, token_limit, softcap=None):
+def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=Purpose.PLAIN):
     state = rig.reference.state
     uploads = Uploads(state.words, Buffers(CPU))
     slots = Slots(state, uploads, token_limit)
     for admission in admissions:
         slots.admit(admission)
-        state.rows[admission.slot] = torch.tensor([admission.slot, LENGTH - 2, 1, 1, admission.slot, admission.slot])
+        state.rows[admission.slot] = torch.tensor([admission.slot, LENGTH - 2, 1, 1, admission.slot, admission.slot, 0])
     uploads.flush()
     state.row_count[0] = len(admissions)
     rig.begin_step(StepShape(len(logits), decoding=True))
     ours = rig.poisoned(len(logits), round_up(logits.shape[1], 8), dtype=torch.float32)[:, : logits.shape[1]]
-    rig.cuda.sample(ours.copy_(logits), token_limit, softcap)
-    rig.reference.sample(logits, token_limit, softcap)
+    rig.cuda.sample(ours.copy_(logits), token_limit, softcap, purpose)
+    rig.reference.sample(logits, token_limit, softcap, purpose)
     assert torch.equal(rig.cuda.state.history.cpu(), state.history)
+    assert torch.equal(rig.cuda.state.second_guesses.cpu(), state.second_guesses)
     got, want = (s.results[: len(admissions)].cpu().numpy().view(RESULT)[:, 0] for s in (rig.cuda.state, state))
     assert got["id"].tolist() == want["id"].tolist()
     return got, want
@@ -76,3 +77,13 @@ def test_a_row_that_is_not_finite_fails_alone(target):
     sampling = Sampling(temperature=1, top_p=0.5, top_k=9, logprobs=2)
     got, _ = sample_on_both(rig, [Admission(slot, [1] * LENGTH, PROMPT, sampling) for slot in range(4)], logits, 3000)
     assert got["id"][:3].tolist() == [-1, -1, -1] and got["id"][3] >= 0
+
+
+def test_a_guess_comes_with_the_runner_up(target):
+    rig, pick = Rig(target, limits=StepLimits(12, 64, 64, LENGTH)), random.Random(0)
+    logits = rig.random(12, 1500, scale=3)
+    logits[::2, 512:] -= 9  # Then both are in one band.
+    admissions = [Admission(slot, [1] * LENGTH, PROMPT, random_sampling(pick, 1500)) for slot in range(12)]
+    sample_on_both(rig, admissions, logits, 1490, purpose=Purpose.GUESS)
+    state = rig.reference.state
+    assert (state.second_guesses.sum(1) != state.history[:, LENGTH - 1]).all() and state.second_guesses.any()

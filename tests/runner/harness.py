@@ -1,45 +1,43 @@
 """One rank in this process, driven by the real scheduler, with no Ray or gRPC."""
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 
 from oarlock.checkpoint.config import read_spec
-from oarlock.checkpoint.source import open_source
 from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
 from oarlock.core.sharding import Shard
-from oarlock.engine.loading import make_context
-from oarlock.models.builder import build_decoder
+from oarlock.engine.loading import add_self_draft, load_decoders
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
+from oarlock.scheduler.speculation import Speculator
 
 
 class LocalRank:
     def __init__(self, folder, target=None, pages=64, **settings):
         """`target` says where the CUDA back end runs; without one, the reference does."""
         self.spec = read_spec(folder)
+        self.speculates = "speculation" in settings or "draft" in settings  # Only tests of it pay for its timing.
         settings = Settings(model=str(folder), **{"max_streams": 8} | settings)
         device = target.device if target else torch.device("cpu")
         launcher = target and target.launcher(getattr(torch, self.spec.dtype))
-        self.context = make_context(settings, self.spec, device, Collectives(Shard(), device, ""), launcher)
-        source = open_source(folder, self.spec, device, settings.random_weights)
-        self.decoder = build_decoder(self.context, self.spec, source, lambda done: None)
-        self.runner = Runner(self.decoder, pages, self.spec.vocab_size)
-        self.scheduler = Scheduler(
-            self.context.backend.state.limits,
-            pages,
-            settings.prefix_cache,
-            1e4,
-            settings.adapter_slots,
-            self.spec.long_rope_after,
-        )
+        self.decoder, draft = load_decoders(settings, folder, device, Collectives(Shard(), device, ""), launcher)
+        add_self_draft(self.decoder, spare=1 << 36)
+        self.context = self.decoder.context
+        self.runner = Runner(self.decoder, pages, self.spec.vocab_size, draft)
+        sizes = (self.context.limits, pages, settings.prefix_cache, 1e4, settings.adapter_slots)
+        self.make_scheduler = partial(Scheduler, *sizes, self.spec.long_rope_after)
+        self.scheduler = self.make_scheduler()
         self.stream = self.context.buffers.compute_stream
         torch.get_device_module(device).synchronize()
 
     def warm_up(self):
         with self.context.buffers.on(self.stream):
             self.runner.warm_up(lambda done, total: None)
+            if self.speculates and (costs := self.runner.measure_costs()):
+                self.scheduler = self.make_scheduler(Speculator(costs, self.context.settings.speculation == "always"))
         return self
 
     def run(self, *requests):

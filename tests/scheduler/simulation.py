@@ -1,14 +1,18 @@
 """A device whose KV cache holds a hash of each position's context, and a loop that drives it as the engine does."""
 
+import random
 from collections import defaultdict, deque
 from itertools import accumulate
 
-from oarlock.core.plan import CONTINUE, NO_ADAPTER, PAGE_TOKENS, StepLimits, StepResult
+from oarlock.core.plan import CONTINUE, DROPPED, NO_ADAPTER, PAGE_TOKENS, Costs, Row, StepLimits, StepResult
 from oarlock.scheduler.scheduler import Scheduler
+from oarlock.scheduler.speculation import Speculator
 
 VOCABULARY = 50
 ADAPTER_SLOTS = 2
 POISON = 99  # A context that holds this token has no finite logits.
+# Like those of an 8B model in bf16, in milliseconds.
+COSTS = Costs({1: 5.0, 8: 5.2, 16: 5.7}, {1: 1.8, 8: 2.0, 16: 2.6}, {8: 5.3, 16: 5.8, 32: 6.2}, 4e-5, lookup=True)
 
 
 def keys(tokens, variant):
@@ -54,6 +58,7 @@ class Device:
         self.limits = limits
         self.context_per_token = context_per_token
         self.slots = {}
+        self.acceptance, self.luck = 0.7, random.Random(0)
         self.adapters = {NO_ADAPTER: None}
         self.kv = [-1] * (pages * PAGE_TOKENS)
 
@@ -69,6 +74,8 @@ class Device:
             pages = self.slots[grant.slot].pages
             assert grant.index == len(pages)
             pages += grant.pages
+        if plan.round:
+            return self.run_round(plan.rows)
         # As on a GPU, every row writes its keys before any row attends.
         rows = [(self.slots[row.slot], row) for row in plan.rows]
         written = [cell for slot, row in rows for cell in self.write(slot, row)]
@@ -79,6 +86,23 @@ class Device:
                 self.sample(slot, position, result)
         return result
 
+    def run_round(self, rows):
+        """A right guess is a plain step. A wrong one leaves rubbish in the cache."""
+        result = StepResult([], [], {})
+        for row in rows:
+            slot, right = self.slots[row.slot], True
+            assert slot.length + row.count < self.limits.max_context
+            for position in range(slot.length, slot.length + row.count):
+                if right:
+                    list(self.write(slot, Row(row.slot, CONTINUE, 1, 1)))
+                    self.sample(slot, position, result)
+                    right = result.token_ids[-1] >= 0 and self.luck.random() < self.acceptance
+                else:
+                    self.kv[slot.cell(position)] = -1
+                    result.token_ids.append(DROPPED)
+                    result.logprobs.append(0)
+        return result
+
     def check_limits(self, rows):
         assert len({row.slot for row in rows}) == len(rows) > 0
         assert all(row.count >= 1 for row in rows)
@@ -87,7 +111,9 @@ class Device:
         chunks = [row for row in rows if row.start != CONTINUE]
         assert rows[len(rows) - len(chunks) :] == chunks
         cost = sum(row.count * (1 + (row.start + row.count / 2) / self.context_per_token) for row in chunks)
-        assert cost <= self.limits.tokens + 1e-6 or [row.count for row in chunks] == [1]
+        assert cost <= self.limits.tokens * (1.25 if len(chunks) == len(rows) else 0.75) + 1e-6 or [
+            row.count for row in chunks
+        ] == [1]
 
     def write(self, slot, row):
         start = slot.length if row.start == CONTINUE else row.start
@@ -115,10 +141,23 @@ class Device:
 
 class Simulation:
     def __init__(
-        self, *, slots=4, tokens=64, logits=8, pages=32, prefix_cache=True, context_per_token=1e9, long_rope_after=None
+        self,
+        *,
+        slots=4,
+        tokens=64,
+        logits=8,
+        pages=32,
+        prefix_cache=True,
+        context_per_token=1e9,
+        long_rope_after=None,
+        speculation="off",
+        costs=COSTS,
     ):
         limits = StepLimits(slots, tokens, logits, pages * PAGE_TOKENS)
-        self.scheduler = Scheduler(limits, pages, prefix_cache, context_per_token, ADAPTER_SLOTS, long_rope_after)
+        speculator = None if speculation == "off" else Speculator(costs, speculation == "always")
+        self.scheduler = Scheduler(
+            limits, pages, prefix_cache, context_per_token, ADAPTER_SLOTS, long_rope_after, speculator
+        )
         self.device = Device(limits, pages, context_per_token)
         self.in_flight = deque()
         self.plans = []

@@ -44,16 +44,19 @@ def check_outputs(request, outputs, cancelled, long_rope_after):
         assert found == tokens or (request.score and finish == "non_finite")
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(240))
 def test_any_load_gives_the_outputs_of_sequential_runs_and_leaks_nothing(seed):
     rng = random.Random(seed)
     slots, pages = rng.choice([1, 3, 8]), rng.choice([1, 3, 6, 10, 24])
     long_rope_after = rng.choice([None, 32, 45])
+    speculation = ["off", "auto", "always"][seed % 3]
+    room = 0 if speculation == "off" else 32
     simulation = Simulation(
+        speculation=speculation,
         long_rope_after=long_rope_after,
         slots=slots,
-        tokens=slots + rng.choice([0, 13, 100]),
-        logits=slots + rng.choice([0, 20]),
+        tokens=room + slots + rng.choice([0, 13, 100]),
+        logits=room + slots + rng.choice([0, 20]),
         pages=pages,
         prefix_cache=rng.random() < 0.8,
         context_per_token=rng.choice([4.0, 100.0, 1e9]),

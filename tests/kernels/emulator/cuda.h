@@ -101,6 +101,7 @@ static bool __all_sync(uint32_t, bool value) {
   return std::all_of(all, all + 32, std::identity());
 }
 static int atomicAdd(int* address, int value) { return (*address += value) - value; }
+static void atomicMax(int* address, int value) { *address = std::max(*address, value); }
 static int atomicOr(int* address, int value) { return *address |= value; }
 
 using std::max, std::min;

@@ -178,7 +178,7 @@ class RankStatus(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., used_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("state", "ranks", "open_requests", "used_pages", "total_pages", "restarts", "last_failure")
+    __slots__ = ("state", "ranks", "open_requests", "used_pages", "total_pages", "restarts", "last_failure", "guesses", "right_guesses")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +186,8 @@ class ReplicaStatus(_message.Message):
     TOTAL_PAGES_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     LAST_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    GUESSES_FIELD_NUMBER: _ClassVar[int]
+    RIGHT_GUESSES_FIELD_NUMBER: _ClassVar[int]
     state: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
     open_requests: int
@@ -193,7 +195,9 @@ class ReplicaStatus(_message.Message):
     total_pages: int
     restarts: int
     last_failure: str
-    def __init__(self, state: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., open_requests: _Optional[int] = ..., used_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., restarts: _Optional[int] = ..., last_failure: _Optional[str] = ...) -> None: ...
+    guesses: int
+    right_guesses: int
+    def __init__(self, state: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., open_requests: _Optional[int] = ..., used_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., restarts: _Optional[int] = ..., last_failure: _Optional[str] = ..., guesses: _Optional[int] = ..., right_guesses: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("replicas", "waiting_requests")

@@ -14,7 +14,16 @@ from oarlock.core.errors import OarlockError
 @contextmanager
 def served(arguments: Sequence[str], cache: Path) -> Iterator[tuple[str, float]]:
     """Yields the server's address, and the seconds from the start of its process until it was ready."""
-    command = [sys.executable, "-m", "oarlock", "serve", "--port=0", "--no-prefix-cache", *arguments]
+    command = [
+        sys.executable,
+        "-m",
+        "oarlock",
+        "serve",
+        "--port=0",
+        "--no-prefix-cache",
+        "--speculation=off",
+        *arguments,
+    ]
     began = time.perf_counter()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | {"XDG_CACHE_HOME": str(cache)}

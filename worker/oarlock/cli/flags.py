@@ -20,7 +20,9 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=field.default, help=summary)
         elif get_origin(kind) is tuple:
             parser.add_argument(flag, action="append", type=partial(_convert, get_args(kind)[0]), help=meta.description)
-        elif choices := [choice for part in get_args(kind) for choice in get_args(part) if isinstance(choice, str)]:
+        elif choices := [
+            choice for part in (kind, *get_args(kind)) for choice in get_args(part) if isinstance(choice, str)
+        ]:
             parser.add_argument(flag, choices=choices, default=field.default, help=summary)
         else:
             parser.add_argument(flag, type=partial(_convert, field.type), default=field.default, help=summary)

@@ -8,12 +8,14 @@ from dataclasses import astuple
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from oarlock.checkpoint.config import read_spec
 from oarlock.checkpoint.locate import locate_headers
 from oarlock.cli.flags import add_settings, read_settings
+from oarlock.core.draft import check_draft
 from oarlock.core.sharding import check_rank_count
-from oarlock.engine.preview import choices, empty_decoder, memory_needs
+from oarlock.engine.preview import choices, empty_decoders, memory_needs
 from oarlock.kernels.cuda.gpu import H100
 from oarlock.kernels.cuda.launcher import Launcher
 
@@ -28,19 +30,23 @@ def run(args: argparse.Namespace) -> int:
         folder = locate_headers(settings.model, settings.revision, Path(scratch))
         spec = read_spec(folder)
         check_rank_count(spec, settings.gpus)
+        if settings.draft:
+            draft_folder = locate_headers(settings.draft, None, Path(tempfile.mkdtemp(dir=scratch)))
+            check_draft(spec, read_spec(draft_folder))
+            settings = replace(settings, draft=str(draft_folder))
         launcher = Launcher(H100, getattr(torch, spec.dtype), Path(scratch))
-        decoders = [empty_decoder(settings, folder, spec, rank, launcher) for rank in range(settings.gpus)]
+        ranks = [empty_decoders(settings, folder, rank, launcher) for rank in range(settings.gpus)]
 
     print("Kernels of GPU 0 on an H100, by the tokens in a step:")
-    counts = Counter(choices(decoders[0]))
+    counts = Counter(choices(ranks[0][0]))
     _print_table(
         [("count", "role", "weight", "decode", "prefill"), *((count, *astuple(each)) for each, count in counts.items())]
     )
     print("\nMemory in GB. The KV pool takes what is left:")
-    rows: list[Sequence[object]] = [("GPU", *memory_needs(decoders[0]), "total", "KV of 1000 tokens")]
-    for rank, decoder in enumerate(decoders):
-        sizes = memory_needs(decoder).values()
-        rows.append((rank, *(f"{size / 1e9:.2f}" for size in (*sizes, sum(sizes), 1000 * decoder.pool.token_bytes))))
+    rows: list[Sequence[object]] = [("GPU", *memory_needs(*ranks[0]), "total", "KV of 1000 tokens")]
+    for rank, models in enumerate(ranks):
+        sizes, kv = memory_needs(*models).values(), 1000 * sum(model.pool.token_bytes for model in models if model)
+        rows.append((rank, *(f"{size / 1e9:.2f}" for size in (*sizes, sum(sizes), kv))))
     _print_table(rows)
     return 0
 

@@ -30,6 +30,8 @@ def run(args: argparse.Namespace) -> int:
 def _print_replica(index: int, replica: pb.ReplicaStatus) -> None:
     load = f"requests {replica.open_requests}  KV pages {replica.used_pages}/{replica.total_pages}"
     print(f"replica {index}  {replica.state}  {load}  restarts {replica.restarts}")
+    if replica.guesses:
+        print(f"  speculation: {replica.right_guesses} of {replica.guesses} guesses accepted")
     for rank in replica.ranks:
         memory = f"{rank.used_bytes / 1e9:.1f}/{rank.total_bytes / 1e9:.1f} GB"
         print(f"  rank {rank.rank}  {rank.host}  {rank.device}  pid {rank.pid}  memory {memory}")

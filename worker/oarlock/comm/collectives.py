@@ -48,6 +48,8 @@ class Collectives:
 
     def exchange(self, number: int) -> list[int]:
         """Every rank's number, in rank order. It waits for the device, so it is for start-up."""
+        if not self._active:
+            return [number]
         numbers = torch.zeros(self.shard.ranks, dtype=torch.int64, device=self._device)
         numbers[self.shard.rank] = number
         self.all_reduce(numbers)

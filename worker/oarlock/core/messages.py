@@ -34,7 +34,7 @@ class Ready(Struct, frozen=True, tag=True):
     kv_tokens: int
     device_name: str
     weight_bytes: int  # This and the next are rank 0's.
-    bytes_before_kv: int  # Device memory in use when the KV pool was sized: weights, buffers and the CUDA context.
+    bytes_before_kv: int  # What its tensors took when the KV pool was sized: weights and buffers.
     step_bytes: int  # Weight bytes that one decode step reads, over all ranks.
 
 
@@ -43,6 +43,8 @@ class Outputs(Struct, frozen=True, tag=True):
 
     outputs: list[Output]
     used_pages: int  # Held by requests: neither free nor evictable.
+    guesses: int = 0  # Since the replica started, as is the next.
+    right_guesses: int = 0
 
 
 class AdapterPiece(Struct, frozen=True, tag=True):

@@ -4,7 +4,7 @@ Each running request has a *slot* on the device, which holds its tokens, its len
 state. A sampled token is appended there by the device, so the next step can be planned before the host has seen it.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -13,6 +13,11 @@ from oarlock.core.requests import Sampling
 PAGE_TOKENS = 16
 NO_ADAPTER = -1
 CONTINUE = -1  # As a row's start: go on from the slot's length on the device.
+ROUND_ROWS = 16  # The most that a round of speculation has.
+LONGEST_MATCH = 16  # Lookup compares no more of a row's latest tokens.
+DROPPED = -2  # As a result's token: it came after a wrong guess.
+
+ProposerName = Literal["lookup", "draft"]
 
 
 class Admission(Struct, frozen=True, array_like=True):
@@ -44,6 +49,23 @@ class Row(Struct, frozen=True, array_like=True):
     logits: int
 
 
+class Round(Struct, frozen=True, array_like=True):
+    """All but the first of each row's tokens are guesses. Its slot advances past the right ones only."""
+
+    proposer: ProposerName
+    second_guesses: int = 0  # For the first so many guesses of a row.
+
+
+class Costs(Struct, frozen=True):
+    """Seconds, as measured at start-up, without attention."""
+
+    plain: dict[int, float]  # By rows, as is the next.
+    guess: dict[int, float]  # Empty without a draft.
+    verify: dict[int, float]  # By tokens.
+    position: float  # To attend to one.
+    lookup: bool
+
+
 class AdapterLoad(Struct, frozen=True, array_like=True):
     """Overwrites a slot of the adapter pool with an adapter that every rank has read."""
 
@@ -58,12 +80,13 @@ class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
     grants: list[PageGrant]
     rows: list[Row]
     adapter_loads: list[AdapterLoad] = []
+    round: Round | None = None
 
 
 class StepResult(NamedTuple):
     """One entry for each position that had logits, in the order of the plan's rows."""
 
-    token_ids: list[int]  # Sampled, or for a scored slot its next token. -1 where the logits were not finite.
+    token_ids: list[int]  # Sampled, or for a scored slot its next token. -1 if not finite, or DROPPED.
     logprobs: list[float]  # Meaningful only where the slot asked for logprobs or is scored.
     top_logprobs: dict[int, list[tuple[int, float]]]  # By entry, for those whose slot asked for one or more.
 

@@ -15,6 +15,7 @@ RandomFormat = Literal[
 ]  # fmt: skip
 NamedPath = Annotated[str, Meta(pattern="^[^=]+=.")]
 DecodeCopy = Literal["fp8", "fp8+int4", "int4"]
+Speculation = Literal["auto", "lookup", "always", "off"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -37,6 +38,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     step_tokens: Annotated[Count, Meta(description="a step's budget; longer prompts are computed in chunks")] = 2048
     decode_weights: Annotated[DecodeCopy | None, Meta(description="decode from a smaller, lossy copy")] = None
     fp8_kv: Annotated[bool, Meta(description="keep keys and values in FP8, which is lossy")] = False
+    speculation: Annotated[Speculation, Meta(description="guess tokens ahead; the output is the same")] = "auto"
+    draft: Annotated[str | None, Meta(description="a smaller model with the same vocabulary, to guess with")] = None
     lora: Annotated[tuple[NamedPath, ...], Meta(description="NAME=PATH of a PEFT LoRA adapter; repeatable")] = ()
     lora_folder: Annotated[str | None, Meta(description="clients may load and unload adapters from here")] = None
     max_adapters: Annotated[Count, Meta(description="how many LoRA adapters the GPU holds at once")] = 4

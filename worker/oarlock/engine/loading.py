@@ -1,9 +1,12 @@
 """Brings one rank from a checkpoint to a runner that is ready for plans."""
 
+import dataclasses
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from oarlock.checkpoint.config import read_spec
 from oarlock.checkpoint.source import open_source
@@ -22,57 +25,92 @@ from oarlock.kernels.state import DeviceState
 from oarlock.layers.context import RankContext
 from oarlock.models.builder import build_decoder
 from oarlock.models.decoder import Decoder
-from oarlock.planner.memory import pool_pages, step_limits
+from oarlock.planner.memory import pool_pages, spare_bytes, step_limits, wants_self_draft
 from oarlock.runner.runner import Runner
 
 
 def make_context(
-    settings: Settings, spec: ModelSpec, device: torch.device, collectives: Collectives, launcher: Launcher | None
+    settings: Settings,
+    spec: ModelSpec,
+    device: torch.device,
+    collectives: Collectives,
+    launcher: Launcher | None,
+    state: DeviceState | None = None,
 ) -> RankContext:
     """With a launcher the back end is CUDA, and without one plain torch."""
-    state, buffers = DeviceState(step_limits(settings, spec), device), Buffers(device)
+    state, buffers = state or DeviceState(step_limits(settings, spec), device), Buffers(device)
     if launcher is None:
         return RankContext(settings, ReferenceBackend(state), buffers, collectives)
     check_supported(spec, settings.fp8_kv)
     return RankContext(settings, CudaBackend(launcher, buffers, state), buffers, collectives)
 
 
+def load_decoders(
+    settings: Settings,
+    folder: Path,
+    device: torch.device,
+    collectives: Collectives,
+    launcher: Launcher | None,
+    report: Callable[[Progress], None] = lambda progress: None,
+) -> tuple[Decoder, Decoder | None]:
+    """The model, and any draft model. The two share the device's state."""
+
+    def load(stage: str, settings: Settings, folder: Path, state: DeviceState | None) -> Decoder:
+        spec = read_spec(folder)
+        if launcher:  # A draft may be saved in the other 16-bit type.
+            spec = dataclasses.replace(spec, dtype="float16" if launcher.dtype == torch.float16 else "bfloat16")
+        context = make_context(settings, spec, device, collectives, launcher, state)
+        with closing(open_source(folder, spec, device, settings.random_weights)) as source:
+            return build_decoder(context, spec, source, lambda done: report(Progress(stage, done, len(spec.layers))))
+
+    decoder = load("weights", settings, folder, None)
+    if not settings.draft or settings.speculation == "off":
+        return decoder, None
+    plain = replace(settings, lora=(), lora_folder=None, decode_weights=None)
+    return decoder, load("draft", plain, Path(settings.draft), decoder.context.backend.state)
+
+
+def add_self_draft(decoder: Decoder, spare: int) -> None:
+    """If every rank has reason and room to."""
+    context = decoder.context
+    wanted = wants_self_draft(
+        context.settings, decoder.draft_bytes, decoder.step_bytes, decoder.pool.token_bytes, spare
+    )
+    if all(context.collectives.exchange(wanted)):
+        decoder.add_drafts()
+
+
 def load_model(
     config: RankConfig, collectives: Collectives, report: Callable[[Progress], None]
-) -> tuple[ModelSpec, Decoder]:
+) -> tuple[Decoder, Decoder | None]:
     settings, folder, device = config.settings, Path(config.folder), torch.device(config.device)
-    spec = read_spec(folder)
     launcher = None
     if device.type == "cuda":
-        launcher = Launcher(Gpu.of(device), getattr(torch, spec.dtype), Path(config.kernel_cache))
-    context = make_context(settings, spec, device, collectives, launcher)
-    source = open_source(folder, spec, device, settings.random_weights)
-    try:
-        return spec, build_decoder(
-            context, spec, source, lambda done: report(Progress("weights", done, len(spec.layers)))
-        )
-    finally:
-        source.close()
+        launcher = Launcher(Gpu.of(device), getattr(torch, read_spec(folder).dtype), Path(config.kernel_cache))
+    decoder, draft = load_decoders(settings, folder, device, collectives, launcher, report)
+    collectives.exchange(0)  # Ranks that share a GPU have all loaded after this.
+    add_self_draft(decoder, spare_bytes(settings, device))
+    return decoder, draft
 
 
-def start_runner(config: RankConfig, decoder: Decoder, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
+def start_runner(
+    config: RankConfig, decoder: Decoder, draft: Decoder | None, report: Callable[[Progress], None]
+) -> tuple[Runner, Ready]:
     settings, device = config.settings, torch.device(config.device)
-    collectives, limits = decoder.context.collectives, decoder.context.backend.state.limits
-    weight_bytes = decoder.weight_bytes
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-    all_step_bytes = sum(collectives.exchange(decoder.step_bytes))  # Ranks that share a GPU have all loaded after this.
+    collectives, limits = decoder.context.collectives, decoder.context.limits
+    decoders = [decoder, draft] if draft else [decoder]
+    weight_bytes = sum(each.weight_bytes for each in decoders)
+    all_step_bytes = sum(collectives.exchange(decoder.step_bytes))
+    token_bytes = sum(each.pool.token_bytes for each in decoders)
+    pages = min(collectives.exchange(pool_pages(settings, limits, token_bytes, spare_bytes(settings, device))))
     bytes_before_kv = torch.cuda.memory_reserved(device) if device.type == "cuda" else weight_bytes
-
-    pages = min(collectives.exchange(pool_pages(settings, limits, decoder.pool.token_bytes, device)))
     kv_tokens = pages * PAGE_TOKENS
     if kv_tokens < (settings.max_context or 1):
         raise StartupError(
             f"the KV pool has room for {kv_tokens} tokens after {weight_bytes / 1e9:.1f} GB of weights; "
             "lower --max-context, or raise --gpu-memory-fraction, --gpus or --kv-tokens"
         )
-    runner = Runner(decoder, pages, config.token_limit)
+    runner = Runner(decoder, pages, config.token_limit, draft)
     runner.warm_up(lambda done, total: report(Progress("graphs", done, total)))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return runner, Ready(

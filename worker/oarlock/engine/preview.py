@@ -6,20 +6,19 @@ from pathlib import Path
 
 import torch
 
-from oarlock.checkpoint.source import open_source
 from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
 from oarlock.core.sharding import Shard
-from oarlock.core.spec import ModelSpec
-from oarlock.engine.loading import make_context
+from oarlock.engine.loading import add_self_draft, load_decoders
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.operands import Matrix
 from oarlock.kernels.state import StepShape
 from oarlock.layers.projection import Projection
-from oarlock.models.builder import build_decoder
 from oarlock.models.decoder import Decoder
 from oarlock.planner.memory import GPU_RESERVE_BYTES
 from oarlock.runner.layout import step_shapes
+
+_H100_BYTES = 85 * 10**9
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,22 +31,24 @@ class Choice:
     prefill: str
 
 
-def empty_decoder(settings: Settings, folder: Path, spec: ModelSpec, rank: int, launcher: Launcher) -> Decoder:
+def empty_decoders(settings: Settings, folder: Path, rank: int, launcher: Launcher) -> tuple[Decoder, Decoder | None]:
+    """The model, and any draft model."""
     device = torch.device("meta")
-    context = make_context(settings, spec, device, Collectives(Shard(rank, settings.gpus), device, ""), launcher)
-    source = open_source(folder, spec, device, settings.random_weights)
-    try:
-        return build_decoder(context, spec, source, lambda done: None)
-    finally:
-        source.close()
+    decoder, draft = load_decoders(
+        settings, folder, device, Collectives(Shard(rank, settings.gpus), device, ""), launcher
+    )
+    add_self_draft(decoder, int(_H100_BYTES * settings.gpu_memory_fraction) - sum(memory_needs(decoder).values()))
+    return decoder, draft
 
 
-def memory_needs(decoder: Decoder) -> dict[str, int]:
+def memory_needs(decoder: Decoder, draft: Decoder | None = None) -> dict[str, int]:
     """In bytes, before the KV pool."""
-    context = decoder.context
+    context, projections = decoder.context, decoder.projections
+    own_draft = sum(projection.draft.nbytes for projection in projections if projection.draft)
     return {
-        "weights": decoder.weight_bytes,
-        "adapters": sum(projection.adapter_bytes for projection in decoder.projections),
+        "weights": decoder.weight_bytes - own_draft,
+        "draft": draft.weight_bytes + draft.context.buffers.nbytes if draft else own_draft,
+        "adapters": sum(projection.adapter_bytes for projection in projections),
         "buffers": context.buffers.nbytes + context.backend.state.words.nbytes,
         "CUDA": GPU_RESERVE_BYTES,
     }

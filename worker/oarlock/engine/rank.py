@@ -20,9 +20,10 @@ from oarlock.engine.control import Control
 from oarlock.engine.loading import load_model, start_runner
 from oarlock.engine.loop import ToFollower, follow, lead
 from oarlock.scheduler.scheduler import Scheduler
+from oarlock.scheduler.speculation import Speculator
 
 _CONNECT_SECONDS = 60
-_ATTENTION_SLOWDOWN = 2.5  # Prefill attention reaches this much less of the GPU's arithmetic than the products do.
+_ATTENTION_SLOWDOWN = 1.5  # Prefill attention reaches this much less of the GPU's arithmetic than the products do.
 
 
 def run_rank(config: RankConfig, control: Control) -> None:
@@ -54,10 +55,11 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
             upstream.send(progress)
 
     try:
-        spec, decoder = load_model(config, collectives, report)
+        decoder, draft = load_model(config, collectives, report)
         buffers = stack.enter_context(closing(decoder.context.buffers))
         stack.enter_context(buffers.on(buffers.compute_stream))
-        runner, ready = start_runner(config, decoder, report)
+        runner, ready = start_runner(config, decoder, draft, report)
+        costs = runner.measure_costs()
     except torch.OutOfMemoryError as error:
         raise StartupError(f"{config.device} has too little free memory for this model: {error}") from error
     gc.freeze()  # A full collection over torch's objects would stall every stream.
@@ -69,9 +71,10 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
         limits,
         ready.kv_tokens // PAGE_TOKENS,
         config.settings.prefix_cache,
-        _context_per_token(spec),
+        _context_per_token(decoder.spec),
         config.settings.adapter_slots,
-        spec.long_rope_after,
+        decoder.spec.long_rope_after,
+        Speculator(costs, forced=config.settings.speculation == "always") if costs else None,
     )
     upstream.send(ready)
     lead(upstream, followers, scheduler, runner, control)

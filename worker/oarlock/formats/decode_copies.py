@@ -13,6 +13,8 @@ from oarlock.formats.quantized import Code, QuantizedWeight
 from oarlock.formats.weight import concat_rows
 
 _GROUP = 128
+_DRAFT_GROUP = 64
+DRAFT_BITS = 4 + 32 / _DRAFT_GROUP
 _E4M3_MAX = 448.0
 _LEAST_SCALE = 2.0**-100  # For a group of zeros.
 
@@ -23,6 +25,25 @@ def make_copy(values: Tensor, kind: DecodeCopy) -> QuantizedWeight | CorrectedWe
         bases, corrections = zip(*(_corrected_fp8(block.float()) for block in blocks), strict=True)
         return CorrectedWeight(concat_rows(bases), concat_rows(corrections))
     return concat_rows([(_block_fp8 if kind == "fp8" else _int4)(block.float()) for block in blocks])
+
+
+def make_draft(values: Tensor) -> QuantizedWeight:
+    """A finer 4-bit copy, to guess from."""
+    return concat_rows([_affine_int4(block.float()) for block in row_blocks(values)])
+
+
+def _affine_int4(values: Tensor) -> QuantizedWeight:
+    """Levels span each group's range, and are then fitted to the values that chose them."""
+    columns, groups = values.shape[1], _grouped(values, _DRAFT_GROUP)
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    codes = ((groups - low) / ((high - low) / 15).clamp(min=_LEAST_SCALE)).round_()
+    middle = codes.mean(-1, keepdim=True)
+    centred = codes - middle
+    scales = (centred * groups).mean(-1, keepdim=True) / centred.square().mean(-1, keepdim=True).clamp(min=_LEAST_SCALE)
+    scales = scales.bfloat16()
+    offsets = (groups.mean(-1, keepdim=True) - scales * middle).bfloat16()
+    stored = pack(codes.to(torch.uint8).flatten(1)[:, :columns], 4)
+    return QuantizedWeight(Code.UINT4, stored, columns, scales[..., 0], _DRAFT_GROUP, offsets=offsets[..., 0])
 
 
 def _block_fp8(values: Tensor) -> QuantizedWeight:
@@ -50,8 +71,8 @@ def _int4(values: Tensor) -> QuantizedWeight:
     return QuantizedWeight(Code.UINT4, pack(codes, 4), columns, scales[..., 0], _GROUP)
 
 
-def _grouped(values: Tensor) -> Tensor:
-    return pad(values, (0, -values.shape[1] % _GROUP)).reshape(len(values), -1, _GROUP)
+def _grouped(values: Tensor, group: int = _GROUP) -> Tensor:
+    return pad(values, (0, -values.shape[1] % group)).reshape(len(values), -1, group)
 
 
 def _fp8_scales(values: Tensor) -> Tensor:

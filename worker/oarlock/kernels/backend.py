@@ -1,6 +1,6 @@
 """The interface between the decoder and a back end. Every operation writes into tensors that it is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -10,7 +10,7 @@ from oarlock.core.spec import Activation
 from oarlock.formats.corrected import CorrectedWeight
 from oarlock.formats.weight import Weight
 from oarlock.kernels.operands import Activations, Change, Heads, KvPages, Matrix, Norm, Product, ProductKernel, Qkv
-from oarlock.kernels.state import DeviceState, StepShape
+from oarlock.kernels.state import DeviceState, Purpose, StepShape
 
 
 class Backend(Protocol):
@@ -23,11 +23,16 @@ class Backend(Protocol):
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
         """`tokens` is the most that a product with it will have."""
 
+    def unpack(self, matrix: Matrix) -> Tensor:
+        """Its values, with the columns in stored order."""
+
     def expect_adapters(self, slots: int, width: int) -> None: ...
 
     def expect_attention(self, heads: Heads) -> None: ...
 
     def expect_sampling(self, vocab_size: int) -> None: ...
+
+    def expect_pool(self, pool: Sequence[KvPages]) -> None: ...
 
     def compile_for(self, work: Callable[[], None]) -> None:
         """Gets ready all that `work` will launch. It may call `work`, whose results then mean nothing."""
@@ -38,7 +43,7 @@ class Backend(Protocol):
     # In a step.
 
     def begin_step(self, shape: StepShape) -> None:
-        """Fills state.tokens and state.logit_tokens from state.rows, and advances state.lengths."""
+        """Fills state.tokens and state.logit_tokens from state.rows."""
 
     def embed(self, table: Matrix, first_row: int, scale: float, out: Tensor) -> None:
         """out[t] = scale * table[token t's id - first_row], or zeros where there is no such row."""
@@ -68,5 +73,11 @@ class Backend(Protocol):
     ) -> Activations:
         """Norms and rotates, appends keys and values to their pages, and attends. It may overwrite the queries."""
 
-    def sample(self, logits: Tensor, token_limit: int, softcap: float | None) -> None:
+    def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         """Fills state.results, and appends each drawn token to its slot's history."""
+
+    def look_up(self) -> None:
+        """Guesses each row's next tokens as those after the longest, latest earlier match of its last ones."""
+
+    def accept(self) -> None:
+        """Ends a round: each slot advances past its right guesses, and results after a wrong one are dropped."""

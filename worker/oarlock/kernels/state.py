@@ -1,6 +1,7 @@
 """What the device knows about each slot and about the current step. csrc/step.cuh has the records' twins."""
 
 import math
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ SLOT = np.dtype(
 )
 BIAS = np.dtype([("id", "i4"), ("value", "f4")])
 RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", [("logprob", "f4"), ("id", "i4")], MAX_TOP_LOGPROBS)])
-ROW_WORDS = 6  # slot, start, count, logits, first token, first row of logits
-ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER = range(6)  # A token's words. The next says if it ends its row.
+ROW_WORDS = 7  # slot, start, count, logits, first token, first row of logits, guesses
 TOKEN_WORDS = 8
+ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER, ENDS_ROW, ASIDE = range(TOKEN_WORDS)
+SECOND_GUESSES = 8  # A slot keeps those of so many consecutive positions.
 
 
 class DeviceState:
@@ -36,6 +38,9 @@ class DeviceState:
             (slots,),
             (slots, SLOT.itemsize // 4),
             (slots, MAX_LOGIT_BIAS * BIAS.itemsize // 4),
+            (slots, SECOND_GUESSES),
+            (1,),
+            (1,),
             (1,),
             (slots, ROW_WORDS),
             (limits.tokens, TOKEN_WORDS),
@@ -51,6 +56,9 @@ class DeviceState:
             self.lengths,  # How many of a slot's tokens have been computed.
             self.slots,
             self.biases,
+            self.second_guesses,
+            self.guessed,  # How many guesses each row of this round has so far.
+            self.spare_rows,  # Where the KV pool's rows for second guesses begin.
             self.row_count,
             self.rows,
             self.tokens,  # This and the next come from the rows, by begin_step.
@@ -59,12 +67,22 @@ class DeviceState:
         ) = (part[: math.prod(shape)].view(shape) for part, shape in zip(self.words.split(sizes), shapes, strict=True))
 
 
+class Purpose(IntEnum):
+    """What a pass over a model is for. Only a plain one advances the slots by itself."""
+
+    PLAIN = 0
+    GUESS = 1  # Draws one more guess for each row of a round, and a second guess beside it.
+    VERIFY = 2  # Draws after each of a round's tokens, and appends nothing.
+    FOLLOW = 3  # A draft model computes the keys and values of a plain step's tokens.
+
+
 class StepShape(NamedTuple):
     """All that the host knows of a step when it launches its kernels. Steps of equal shape share a CUDA graph."""
 
     tokens: int  # Padding included.
     decoding: bool = False  # Every row is one token, sampled by the step before.
     adapters: bool = False  # Some row has an adapter.
+    purpose: Purpose = Purpose.PLAIN
 
     @property
     def tiled(self) -> bool:

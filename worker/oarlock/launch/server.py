@@ -10,9 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import uvloop
+from msgspec.structs import replace
 
 from oarlock.checkpoint.config import read_spec
 from oarlock.checkpoint.locate import locate
+from oarlock.core.draft import check_draft
 from oarlock.core.errors import StartupError
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Settings
@@ -63,6 +65,11 @@ def check_model(settings: Settings) -> Callable[[], ServedModel]:
     check_rank_count(spec, settings.gpus)
     if (settings.max_context or 0) > spec.max_context:
         raise StartupError(f"--max-context {settings.max_context} exceeds the model's {spec.max_context}")
+    if settings.draft:
+        draft_folder = locate(settings.draft, None)
+        check_draft(spec, draft := read_spec(draft_folder))
+        check_rank_count(draft, settings.gpus)
+        settings = replace(settings, draft=str(draft_folder))
     return partial(read_model, settings, folder, spec)
 
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from oarlock.core.arithmetic import round_up
-from oarlock.formats.decode_copies import make_copy
+from oarlock.formats.decode_copies import DRAFT_BITS, make_copy, make_draft
 from oarlock.formats.dense import DenseWeight
 from oarlock.formats.low_rank import Adapter
 from oarlock.formats.quantized import QuantizedWeight
 from oarlock.formats.weight import Weight, concat_rows
-from oarlock.kernels.operands import PIECE, Activations, LowRank, Product
+from oarlock.kernels.operands import PIECE, Activations, LowRank, Matrix, Product
 from oarlock.kernels.state import StepShape
 from oarlock.layers.context import RankContext
 from oarlock.planner.products import choose_kernel, choose_matrix
@@ -72,6 +72,7 @@ class Projection:
         self.matrix, self.copy = pack(weight), None
         if settings.decode_weights and isinstance(weight, DenseWeight):
             self.copy = pack(make_copy(weight.values, settings.decode_weights))
+        self.draft: Matrix | None = None
         self._column_order = parts[0].column_order if sorted_input else self.matrix.order
 
         self._low_rank = None
@@ -86,8 +87,19 @@ class Projection:
     def adapter_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._low_rank or ())
 
+    @property
+    def draft_bytes(self) -> int:
+        """What `add_draft` takes. A 4-bit weight is its own draft."""
+        return 0 if self.matrix.tiled else int(self.matrix.rows * self.matrix.columns * DRAFT_BITS / 8)
+
+    def add_draft(self) -> None:
+        backend, exact = self._context.backend, self.matrix
+        if self.draft_bytes:
+            draft = backend.pack(make_draft(backend.unpack(exact)), None, tokens=0)
+            self.draft = replace(draft, bias=exact.bias, order=exact.order, places=exact.places)
+
     def product(self, step: StepShape) -> Product:
-        matrix = choose_matrix(self.matrix, self.copy, step)
+        matrix = choose_matrix(self.matrix, self.copy, self.draft, step)
         kernel = choose_kernel(matrix, step.tokens, self._context.backend.kernels)
         return Product(matrix, kernel, self._low_rank if step.adapters else None)
 

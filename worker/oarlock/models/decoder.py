@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from oarlock.core.spec import ModelSpec
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import Activations, Norm
-from oarlock.kernels.state import StepShape
+from oarlock.kernels.state import Purpose, StepShape
 from oarlock.layers.block import Block
 from oarlock.layers.context import RankContext
 from oarlock.layers.kv_pool import KvPool
@@ -33,13 +33,22 @@ class Decoder:
     @property
     def weight_bytes(self) -> int:
         matrices = {self.embedding.table, self.layer_inputs.embedding.table if self.layer_inputs else None}
-        matrices.update(matrix for each in self.projections for matrix in (each.matrix, each.copy))
+        matrices.update(matrix for each in self.projections for matrix in (each.matrix, each.copy, each.draft))
         return sum(matrix.nbytes for matrix in matrices if matrix)
 
     @property
     def step_bytes(self) -> int:
         """The weights that a decode step of one stream reads."""
         return sum(each.product(StepShape(1, decoding=True)).matrix.step_bytes for each in self.projections)
+
+    @property
+    def draft_bytes(self) -> int:
+        return sum(each.draft_bytes for each in self.projections)
+
+    def add_drafts(self) -> None:
+        for each in self.projections:
+            each.add_draft()
+        self.context.buffers.allocate()
 
     def step(self, shape: StepShape, token_limit: int) -> None:
         """Computes the rows in the device's state and leaves the results there. A tiled step still needs `finish`."""
@@ -55,8 +64,10 @@ class Decoder:
         x = backend.add_norm(residual, None, first_norm, normed)
         for block, next_norm in zip(self.blocks, next_norms, strict=True):
             x = block(x, residual, next_norm, shape)
-        if not shape.tiled:
-            backend.sample(self.head(x, shape), token_limit, self.spec.logit_softcap)
+        if not shape.tiled and shape.purpose is not Purpose.FOLLOW:
+            backend.sample(self.head(x, shape), token_limit, self.spec.logit_softcap, shape.purpose)
+        if shape.purpose is Purpose.VERIFY:
+            backend.accept()
 
     def finish(self, logits: int, token_limit: int) -> None:
         """Samples after a tiled step, for up to `logits` of its tokens."""
@@ -64,4 +75,5 @@ class Decoder:
         normed = context.scratch(Region.NORMED, context.limits.tokens, self.spec.hidden)
         picked = context.scratch(Region.DELTA, logits, self.spec.hidden)
         backend.gather_rows(normed, backend.state.logit_tokens[:logits], picked)
-        backend.sample(self.head(Activations(picked), StepShape(logits)), token_limit, self.spec.logit_softcap)
+        scores = self.head(Activations(picked), StepShape(logits))
+        backend.sample(scores, token_limit, self.spec.logit_softcap, Purpose.PLAIN)

@@ -10,6 +10,7 @@ from oarlock.core.spec import ModelSpec
 _SCORED_TOKENS = 256  # A step has room for this many rows of logits, however few streams are allowed.
 GPU_RESERVE_BYTES = 1 << 30  # For the CUDA context, graphs, and the libraries' own scratch.
 _CPU_POOL_BYTES = 2 << 30
+_DRAFT_SHARES = (0.2, 0.6)  # Of a step's bytes. Below the first, most of the model is 4-bit or is the CPU's float32.
 
 
 def step_limits(settings: Settings, spec: ModelSpec) -> StepLimits:
@@ -18,17 +19,29 @@ def step_limits(settings: Settings, spec: ModelSpec) -> StepLimits:
     return StepLimits(settings.max_streams, tokens, logits, settings.max_context or spec.max_context)
 
 
-def pool_pages(settings: Settings, limits: StepLimits, token_bytes: int, device: torch.device) -> int:
-    """How many KV pages this rank could hold, once its weights and buffers are in place."""
+def spare_bytes(settings: Settings, device: torch.device) -> int:
+    """What this rank could give to the KV pool, once its weights and buffers are in place."""
+    if device.type == "cpu":
+        return _CPU_POOL_BYTES // settings.gpus
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    sharing = settings.gpus * settings.replicas if settings.share_gpu else 1
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * settings.gpu_memory_fraction) // sharing - torch.cuda.memory_reserved(device)
+    return min(allowed, free // sharing) - GPU_RESERVE_BYTES
+
+
+def pool_pages(settings: Settings, limits: StepLimits, token_bytes: int, spare: int) -> int:
     if settings.kv_tokens is not None:
         return ceil_div(settings.kv_tokens, PAGE_TOKENS)
-    if device.type == "cpu":
-        spare = _CPU_POOL_BYTES // settings.gpus
-    else:
-        sharing = settings.gpus if settings.share_gpu else 1
-        free, total = torch.cuda.mem_get_info(device)
-        allowed = int(total * settings.gpu_memory_fraction) // sharing - torch.cuda.memory_reserved(device)
-        spare = min(allowed, free // sharing) - GPU_RESERVE_BYTES
     # Twice what every stream could fill leaves the prefix cache as much again.
     useful = 2 * limits.slots * ceil_div(limits.max_context, PAGE_TOKENS)
     return max(0, min(useful, spare // (token_bytes * PAGE_TOKENS)))
+
+
+def wants_self_draft(settings: Settings, draft_bytes: int, step_bytes: int, token_bytes: int, spare: int) -> bool:
+    """Where a 4-bit copy is much faster to read than the model, and leaves the KV pool ample."""
+    if settings.draft or settings.speculation != "auto":
+        return not settings.draft and settings.speculation == "always"
+    left = spare - max(settings.kv_tokens or 0, settings.max_context or 0) * token_bytes
+    return _DRAFT_SHARES[0] * step_bytes < draft_bytes < min(_DRAFT_SHARES[1] * step_bytes, spare / 4, left)

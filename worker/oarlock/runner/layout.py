@@ -4,9 +4,12 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock.core.plan import CONTINUE, Row, StepLimits
-from oarlock.kernels.state import DeviceState, StepShape
+from oarlock.core.plan import CONTINUE, Round, Row, StepLimits
+from oarlock.kernels.operands import VECTOR_TOKENS
+from oarlock.kernels.state import DeviceState, Purpose, StepShape
 from oarlock.runner.uploads import Uploads
+
+VERIFY_SIZES = [8, 16, VECTOR_TOKENS]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +45,7 @@ def logit_sizes(limits: StepLimits) -> list[int]:
     return _sizes(8, limits.logits)
 
 
-def _padded(count: int, sizes: list[int]) -> int:
+def padded(count: int, sizes: list[int]) -> int:
     return sizes[bisect_left(sizes, count)]
 
 
@@ -56,21 +59,26 @@ class Arranger:
         }
         self._logit_sizes = logit_sizes(state.limits)
 
-    def arrange(self, rows: Sequence[Row], adapters: bool) -> Layout:
+    def arrange(self, rows: Sequence[Row], adapters: bool, round: Round | None) -> Layout:
         """Uploads the rows too."""
-        decoding = all(row.start == CONTINUE for row in rows)
-        shape = StepShape(_padded(sum(row.count for row in rows), self._token_sizes[decoding]), decoding, adapters)
+        counts = [row.count + (min(round.second_guesses, row.count - 1) if round else 0) for row in rows]
+        if round:
+            shape = StepShape(padded(sum(counts), VERIFY_SIZES), False, adapters, Purpose.VERIFY)
+        else:
+            decoding = all(row.start == CONTINUE for row in rows)
+            shape = StepShape(padded(sum(counts), self._token_sizes[decoding]), decoding, adapters)
         tiled, first_token = shape.tiled, 0
         words: list[int] = []
         result_rows: list[int] = []
         result_slots: list[int] = []
-        for row in rows:
+        for row, count in zip(rows, counts, strict=True):
             first_logits = len(result_rows) if tiled else first_token + row.count - row.logits
-            words += (row.slot, row.start, row.count, row.logits, first_token, first_logits)
+            logits, guesses = (count, row.count - 1) if round else (row.logits, 0)
+            words += (row.slot, row.start, count, logits, first_token, first_logits, guesses)
             result_rows += range(first_logits, first_logits + row.logits)
             result_slots += [row.slot] * row.logits
-            first_token += row.count
+            first_token += count
         self._uploads.put(self._state.rows, 0, words)
         self._uploads.put(self._state.row_count, 0, len(rows))
-        logits = shape.tokens if not tiled else _padded(len(result_rows), self._logit_sizes) if result_rows else 0
+        logits = shape.tokens if not tiled else padded(len(result_rows), self._logit_sizes) if result_rows else 0
         return Layout(shape, logits, result_rows, result_slots)

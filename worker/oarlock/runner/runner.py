@@ -1,30 +1,34 @@
 """Launches step plans and collects their results. Two steps may be in flight, so the GPU never waits for the host."""
 
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import torch
 
-from oarlock.core.plan import Row, StepPlan, StepResult
+from oarlock.core.plan import ROUND_ROWS, Costs, Round, Row, StepPlan, StepResult
 from oarlock.formats.low_rank import Adapter
 from oarlock.kernels.buffers import Buffers
-from oarlock.kernels.state import RESULT, DeviceState, StepShape
+from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
-from oarlock.runner.layout import Arranger, Layout, logit_sizes, step_shapes
+from oarlock.runner.layout import VERIFY_SIZES, Arranger, Layout, logit_sizes, step_shapes
+from oarlock.runner.proposers import Work, make_proposers
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 
 STEPS_IN_FLIGHT = 2
 
 
-def step_work(decoder: Decoder, token_limit: int) -> dict[StepShape | int, Callable[[], None]]:
-    """All that a rank ever launches: by a step's shape, or by the count of logits that finish a tiled step."""
+def step_work(decoder: Decoder, token_limit: int, verifies: bool = True) -> Work:
+    """By a step's shape, or by the count of logits that finish a tiled step."""
     limits, adapters = decoder.context.limits, decoder.context.settings.adapter_slots > 0
-    return {
-        **{shape: partial(decoder.step, shape, token_limit) for shape in step_shapes(limits, adapters)},
-        **{logits: partial(decoder.finish, logits, token_limit) for logits in logit_sizes(limits)},
-    }
+    shapes = step_shapes(limits, adapters)
+    if verifies:
+        shapes += [StepShape(size, False, each, Purpose.VERIFY) for size in VERIFY_SIZES for each in {False, adapters}]
+    work: Work = {shape: partial(decoder.step, shape, token_limit) for shape in shapes}
+    work.update((logits, partial(decoder.finish, logits, token_limit)) for logits in logit_sizes(limits))
+    return work
 
 
 class _Download:
@@ -37,18 +41,24 @@ class _Download:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pages: int, token_limit: int) -> None:
+    def __init__(self, decoder: Decoder, pages: int, token_limit: int, draft: Decoder | None = None) -> None:
         context, buffers = decoder.context, decoder.context.buffers
         decoder.pool.allocate(pages)
+        if draft:
+            draft.pool.allocate(pages, zeroed=True)  # It may lack a position, which must not be NaN.
         self._decoder = decoder
         self._state = context.backend.state
         self._uploads = Uploads(self._state.words, buffers)
         self._slots = Slots(self._state, self._uploads, token_limit)
         self._arranger = Arranger(self._state, self._uploads)
-        self._work = step_work(decoder, token_limit)  # `warm_up` turns each into a graph.
+        self._proposers = make_proposers(decoder, draft, token_limit)
+        self._work = step_work(decoder, token_limit, bool(self._proposers))  # `warm_up` turns each into a graph.
+        for proposer in self._proposers.values():
+            self._work |= proposer.work
         self._downloads = deque(_Download(self._state, buffers) for _ in range(STEPS_IN_FLIGHT))
         self._in_flight: deque[tuple[Layout, dict[int, int], _Download]] = deque()
-        self._rows: list[Row] = []
+        self._arranged: tuple[list[Row], Round | None] = [], None
+        self._launches: list[Hashable] = []
         self._layout = Layout(StepShape(0), 0, [], [])
 
     @property
@@ -64,10 +74,37 @@ class Runner:
                 for work in self._work.values():
                     work()
 
-        context.backend.compile_for(rehearse)
+        context.backend.compile_for(rehearse)  # A draft shares the launcher.
         for done, (key, work) in enumerate(self._work.items(), start=1):
             self._work[key] = context.backend.capture(work)
             on_progress(done, len(self._work))
+
+    def measure_costs(self) -> Costs | None:
+        """Times steps that have no rows, for the choice of when to guess. Every rank must call it."""
+        if not self._proposers:
+            return None
+        buffers = self._decoder.context.buffers
+
+        def seconds(key: Hashable) -> float:
+            done = buffers.event()
+            for _ in range(2 if buffers.device.type == "cuda" else 1):  # A graph's first launch is slow.
+                began = time.perf_counter()
+                self._work[key]()
+                done.record()
+                done.synchronize()
+                elapsed = time.perf_counter() - began
+            return elapsed
+
+        counts = [each.tokens for each in step_shapes(self._state.limits, False) if each.decoding]
+        counts = [count for count in counts if count <= ROUND_ROWS]
+        counts = sorted({1, min(8, counts[-1]), counts[-1]})
+        plain = {count: seconds(StepShape(count, True)) for count in counts}
+        draft = self._proposers.get("draft")
+        guess = {count: seconds(draft.guess(count, 2, False)[-1]) for count in counts} if draft else {}
+        verify = {size: seconds(StepShape(size, purpose=Purpose.VERIFY)) for size in VERIFY_SIZES}
+        self._state.guessed.zero_()
+        position = plain[1] * self._decoder.pool.token_bytes / self._decoder.step_bytes
+        return Costs(plain, guess, verify, position, lookup="lookup" in self._proposers)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         for projection in self._decoder.projections:
@@ -79,22 +116,30 @@ class Runner:
         if plan.grants:
             self._slots.grant(plan.grants)
         # In steady decoding the rows repeat, and the device already has them.
-        if plan.rows != self._rows or plan.admissions:
-            adapted = self._slots.adapted
-            adapters = bool(adapted) and any(row.slot in adapted for row in plan.rows)
-            self._rows, self._layout = plan.rows, self._arranger.arrange(plan.rows, adapters)
+        if (plan.rows, plan.round) != self._arranged or plan.admissions:
+            self._arrange(plan)
         self._uploads.flush()
+        for key in self._launches:
+            self._work[key]()
 
-        shape, logits = self._layout.shape, self._layout.logits
-        self._work[shape]()
-        if shape.tiled and logits:
-            self._work[logits]()
-
+        logits = self._layout.logits
         download = self._downloads[0]
         self._downloads.rotate()
         download.words[:logits].copy_(self._state.results[:logits], non_blocking=True)
         download.done.record()
         self._in_flight.append((self._layout, dict(self._slots.top_logprobs), download))
+
+    def _arrange(self, plan: StepPlan) -> None:
+        adapted = self._slots.adapted
+        adapters = bool(adapted) and any(row.slot in adapted for row in plan.rows)
+        self._arranged = plan.rows, plan.round
+        self._layout = layout = self._arranger.arrange(plan.rows, adapters, plan.round)
+        if plan.round:
+            depth = max(row.count for row in plan.rows) - 1
+            before = self._proposers[plan.round.proposer].guess(len(plan.rows), depth, adapters)
+        else:
+            before = [key for proposer in self._proposers.values() for key in proposer.follow(layout.shape)]
+        self._launches = [*before, layout.shape, *([layout.logits] if layout.shape.tiled and layout.logits else ())]
 
     def collect(self) -> StepResult:
         """Waits for the oldest step in flight."""

@@ -4,13 +4,16 @@ import math
 
 from oarlock.core.plan import StepLimits
 
+# Of a step's tokens, in time. Running streams wait for each step, so they get shorter ones.
+_SHARE_BESIDE_STREAMS, _SHARE_ALONE = 0.75, 1.25
+
 
 class PrefillBudget:
     """Counts time in tokens at the start of a context; each `context_per_token` positions attended to cost one more."""
 
     def __init__(self, limits: StepLimits, context_per_token: float, decode_rows: int) -> None:
         self._context_per_token = context_per_token
-        self._time = float(limits.tokens)
+        self._time = limits.tokens * (_SHARE_BESIDE_STREAMS if decode_rows else _SHARE_ALONE)
         self._tokens = limits.tokens - decode_rows
         self._logits = limits.logits - decode_rows
         self._least = 1  # The first chunk gets a token whatever it costs, so prefill always moves.

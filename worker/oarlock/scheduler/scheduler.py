@@ -7,10 +7,14 @@ host frees may go to the very next plan; what an earlier plan still computes for
 from collections import deque
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from oarlock.core.plan import (
     CONTINUE,
+    DROPPED,
     NO_ADAPTER,
     PAGE_TOKENS,
+    ROUND_ROWS,
     Admission,
     PageGrant,
     Row,
@@ -23,6 +27,7 @@ from oarlock.scheduler.adapter_slots import AdapterSlots
 from oarlock.scheduler.budget import PrefillBudget
 from oarlock.scheduler.pages import PagePool
 from oarlock.scheduler.sequence import NO_SLOT, Sequence, page_count
+from oarlock.scheduler.speculation import Choice, Speculator
 
 _GROWTH_PAGES = 64  # At most this many are left free after a sequence's pages, so that they stay consecutive.
 
@@ -32,6 +37,8 @@ class _Step(NamedTuple):
 
     decodes: list[Sequence]
     chunks: list[tuple[Sequence, Row]]  # Those with logits.
+    choice: Choice | None = None  # For a round,
+    guesses: tuple[int, ...] = ()  # with so many for each of `decodes`.
 
 
 class Scheduler:
@@ -43,7 +50,10 @@ class Scheduler:
         context_per_token: float,
         adapter_slots: int = 0,
         long_rope_after: int | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
+        self.guesses = self.right_guesses = 0
+        self._speculator = speculator
         self._limits = limits
         self._adapter_slots = AdapterSlots(adapter_slots)
         self._long_rope_after = long_rope_after
@@ -88,14 +98,20 @@ class Scheduler:
         chunks = self._plan_prefill(plan) if self._prefilling or self._waiting else []
         if not plan.rows:
             return None
+        may_guess = len(plan.rows) == len(decodes) <= ROUND_ROWS
+        if self._speculator and may_guess and (choice := self._speculator.choose([each.record for each in decodes])):
+            return self._plan_round(plan, decodes, choice)
         self._uncommitted.append(_Step(decodes, chunks))
         return plan
 
     def commit(self, result: StepResult) -> list[Output]:
         """Takes the result of the oldest uncommitted plan."""
-        decodes, chunks = self._uncommitted.popleft()
+        decodes, chunks, choice, guesses = self._uncommitted.popleft()
         self._committed += 1
-        outputs = [sequence.add_token(result, entry) for entry, sequence in enumerate(decodes) if not sequence.done]
+        if choice:
+            outputs = self._commit_round(decodes, choice, guesses, result)
+        else:
+            outputs = [sequence.add_token(result, entry) for entry, sequence in enumerate(decodes) if not sequence.done]
         entries = range(len(decodes))
         for sequence, row in chunks:
             entries = range(entries.stop, entries.stop + row.logits)
@@ -117,13 +133,46 @@ class Scheduler:
             if sequence.planned == sequence.reach:
                 if sequence.reach < sequence.end and sequence.reach < len(sequence.tokens):
                     outgrown.append(sequence)
-            elif sequence.planned % PAGE_TOKENS or self._grow(sequence, plan):
+            elif sequence.planned < len(sequence.pages) * PAGE_TOKENS or self._grow(sequence, plan):
                 sequence.planned += 1
                 decodes.append(sequence)
                 plan.rows.append(self._decode_rows[sequence.slot])
         for sequence in reversed(outgrown):  # The long RoPE frequencies apply from its first position on.
             self._preempt(sequence)
         return decodes
+
+    def _plan_round(self, plan: StepPlan, decodes: list[Sequence], choice: Choice) -> StepPlan:
+        """Lengthens each row by its guesses, as far as it can go and preempt no one."""
+        rows = []
+        for sequence in decodes:
+            end = min(sequence.planned + choice.depth, sequence.reach)
+            if end > len(sequence.pages) * PAGE_TOKENS and self._pool.available:
+                self._grow(sequence, plan)
+            count = 1 + min(end, len(sequence.pages) * PAGE_TOKENS) - sequence.planned
+            sequence.planned += count - 1
+            rows.append(Row(sequence.slot, CONTINUE, count, count))
+        self._uncommitted.append(_Step(decodes, [], choice, tuple(row.count - 1 for row in rows)))
+        return replace(plan, rows=rows, round=choice.round)
+
+    def _commit_round(
+        self, decodes: list[Sequence], choice: Choice, guesses: tuple[int, ...], result: StepResult
+    ) -> list[Output]:
+        assert self._speculator
+        outputs, end = [], 0
+        for sequence, count in zip(decodes, guesses, strict=True):
+            first, end = end, end + 1 + count
+            right = count - result.token_ids[first:end].count(DROPPED)
+            sequence.planned -= count - right
+            self._speculator.learn(choice, sequence.record, count, right)
+            if sequence.done:
+                continue
+            self.guesses += min(right + 1, count)
+            self.right_guesses += right
+            for entry in range(first, first + right + 1):
+                outputs.append(sequence.add_token(result, entry))
+                if outputs[-1].finish:
+                    break
+        return outputs
 
     def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
         """Grants one more page, unless the sequence is itself preempted for want of it."""

@@ -6,6 +6,7 @@ from hashlib import sha256
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepResult
 from oarlock.core.requests import Output, Request
+from oarlock.scheduler.speculation import Record
 
 NO_SLOT = -1
 
@@ -25,7 +26,8 @@ class Sequence:
         self.long_rope = False
         self.slot = NO_SLOT
         self.pages: list[int] = []
-        self.planned = 0  # Positions that the device will have computed after the latest plan.
+        self.planned = 0  # Positions that the device will have computed after the latest plan, at most.
+        self.record = Record(self.tokens)
         self.finite = False  # Its present pages have given a finite result.
         self.resume_after = 0  # Once preempted, it waits until this many plans are committed.
         self.cached_tokens = 0

@@ -63,6 +63,9 @@ class PagedAttention:
             history=state.history,
             page_table=state.page_table,
             kinds=self._kind_table,
+            second_guesses=state.second_guesses,
+            spare_rows=state.spare_rows,
+            guessed=state.guessed,
             lengths=state.lengths,
             tokens=state.tokens,
             logit_tokens=state.logit_tokens,
@@ -76,6 +79,8 @@ class PagedAttention:
             token_count=shape.tokens,
             logit_count=state.limits.logits,
             tiled=shape.tiled,
+            purpose=shape.purpose,
+            guess_tokens=1 if shape.decoding else 2,
             # A large batch fills the GPU without splitting, and does not promise the same bits.
             min_split_factor=1 if shape.tokens <= VECTOR_TOKENS else 4,
             split_multiple=_ROUND,

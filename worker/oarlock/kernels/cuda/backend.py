@@ -19,6 +19,7 @@ from oarlock.kernels.cuda.attention import PagedAttention
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.cuda.library import LibraryProducts
 from oarlock.kernels.cuda.products import Products, decoder_defines, weights_argument
+from oarlock.kernels.cuda.rounds import Rounds
 from oarlock.kernels.cuda.sampler import MAX_VOCAB_SIZE, Sampler
 from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Change, Matrix, Norm, Product, ProductKernel
 from oarlock.kernels.state import DeviceState, StepShape
@@ -55,7 +56,9 @@ class CudaBackend:
         self._library = LibraryProducts(launcher, buffers)
         self._adapters = Adapters(launcher, buffers, state)
         self._attention = PagedAttention(launcher, buffers, state)
-        sampler = Sampler(launcher, buffers, state)
+        sampler, rounds = Sampler(launcher, buffers, state), Rounds(launcher, state)
+        self.unpack = self._library.unpack
+        self.expect_pool, self.look_up, self.accept = rounds.expect, rounds.look_up, rounds.accept
         self.compile_for = launcher.compile_for
         self.expect_adapters = self._adapters.expect
         self.expect_attention, self.attend = self._attention.expect, self._attention.attend

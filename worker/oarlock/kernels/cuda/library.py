@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from oarlock.core.arithmetic import ceil_div
+from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.cuda.packing import PACKED_SPAN, TILE_ROWS, span_count
@@ -33,21 +33,32 @@ class LibraryProducts:
             at_once, width = _unpacked_shape(matrix)
             for first in range(0, matrix.rows, at_once):
                 rows = min(at_once, matrix.rows - first)
-                tiles = ceil_div(rows, TILE_ROWS)
-                values = self._buffers.view(Region.WORKSPACE, x.dtype, tiles * TILE_ROWS, width)
-                self._launcher.launch(
-                    "unpack_weights",
-                    decoder_defines(matrix),
-                    (ceil_div(tiles * span_count(matrix), 8), 1),
-                    256,
-                    weights=weights_argument(matrix),
-                    out=values,
-                    first_tile=first // TILE_ROWS,
-                    tiles=tiles,
-                )
-                _multiply(x, values[:rows, matrix.lead :], out[:, first : first + rows])
+                space = self._buffers.view(Region.WORKSPACE, x.dtype, round_up(rows, TILE_ROWS), width)
+                _multiply(x, self._unpack_rows(matrix, first, space)[:rows], out[:, first : first + rows])
         if matrix.bias is not None:
             out += matrix.bias[: matrix.rows]
+
+    def unpack(self, matrix: Matrix) -> Tensor:
+        values = matrix.data
+        if matrix.packed:
+            shape = (round_up(matrix.rows, TILE_ROWS), span_count(matrix) * PACKED_SPAN)
+            values = values.new_empty(shape, dtype=self._launcher.dtype)
+            values = values[:, matrix.lead :] if values.is_meta else self._unpack_rows(matrix, 0, values)
+        return values[: matrix.rows, : matrix.columns]
+
+    def _unpack_rows(self, matrix: Matrix, first: int, space: Tensor) -> Tensor:
+        tiles = len(space) // TILE_ROWS
+        self._launcher.launch(
+            "unpack_weights",
+            decoder_defines(matrix),
+            (ceil_div(tiles * span_count(matrix), 8), 1),
+            256,
+            weights=weights_argument(matrix),
+            out=space,
+            first_tile=first // TILE_ROWS,
+            tiles=tiles,
+        )
+        return space[:, matrix.lead :]
 
     def fp8(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         assert matrix.activations is not None and matrix.fp8_scales is not None

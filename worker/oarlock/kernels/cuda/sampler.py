@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div, round_up
-from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
+from oarlock.core.requests import MAX_LOGIT_BIAS
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.operands import PIECE
-from oarlock.kernels.state import DeviceState
+from oarlock.kernels.state import DeviceState, Purpose
 
 _BAND, _BAND_WORDS = 512, 8  # So many logits are summed up in so many words.
 MAX_VOCAB_SIZE = 1024 * _BAND
@@ -25,7 +25,7 @@ class Sampler:
         self._buffers.reserve(Region.MIXED, torch.float32, rows, ceil_div(vocab_size, _BAND), _BAND_WORDS)
         self._buffers.reserve(Region.WORKSPACE, torch.float32, rows, round_up(vocab_size, PIECE))
 
-    def sample(self, logits: Tensor, token_limit: int, softcap: float | None) -> None:
+    def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         state, (rows, vocab_size) = self._state, logits.shape
         bands = self._buffers.view(Region.MIXED, torch.float32, rows, ceil_div(vocab_size, _BAND), _BAND_WORDS)
         shared = {
@@ -51,5 +51,5 @@ class Sampler:
             bias_stride=MAX_LOGIT_BIAS,
             softcap=softcap,
         )
-        defines = {"MAX_TOP_LOGPROBS": MAX_TOP_LOGPROBS}
-        self._launch("pick_token", defines, (rows, 1), 1024, logits=shared, bands=bands, results=state.results)
+        outputs = {"results": state.results, "second_guesses": state.second_guesses, "purpose": purpose}
+        self._launch("pick_token", {}, (rows, 1), 1024, logits=shared, bands=bands, **outputs)

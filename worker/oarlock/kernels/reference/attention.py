@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.kernels.operands import Heads, KvPages, Qkv
-from oarlock.kernels.state import ANGLE_ROW, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
+from oarlock.kernels.state import ANGLE_ROW, ASIDE, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
 
 _QUERIES_AT_ONCE = 256  # Bounds the memory that scores take.
 
@@ -29,23 +29,24 @@ def pool_indices(state: DeviceState, slot: int, positions: Tensor) -> Tensor:
 
 def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tensor) -> None:
     spec, tokens = heads.spec, state.tokens[: len(out)]
-    tokens = tokens[tokens[:, SLOT_INDEX] >= 0]  # Padding comes last.
-    real, angles = len(tokens), heads.angles[tokens[:, ANGLE_ROW]]
-    queries = _norm_and_rotate(qkv.queries[:real], heads.query_gain, heads, angles)
+    (real,) = (tokens[:, SLOT_INDEX] >= 0).nonzero(as_tuple=True)
+    tokens = tokens[real]
+    angles = heads.angles[tokens[:, ANGLE_ROW]]
+    queries = _norm_and_rotate(qkv.queries[real], heads.query_gain, heads, angles)
     if qkv.keys is not None and qkv.values is not None:
-        keys = _norm_and_rotate(qkv.keys[:real], heads.key_gain, heads, angles)
-        values = qkv.values[:real].unflatten(1, (-1, spec.value_dim))
+        keys = _norm_and_rotate(qkv.keys[real], heads.key_gain, heads, angles)
+        values = qkv.values[real].unflatten(1, (-1, spec.value_dim))
         for part, new in zip(
             pages, (keys, rms_norm(values, None, heads.eps) if spec.value_norm else values), strict=True
         ):
             part[:, tokens[:, KV_INDEX]] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
 
     end = 0
-    for slot, row in groupby(tokens[:, SLOT_INDEX].tolist()):
-        start, end = end, end + len(list(row))
-        for first in range(start, end, _QUERIES_AT_ONCE):
-            ours = slice(first, min(first + _QUERIES_AT_ONCE, end))
-            out[ours] = _attend_row(state, slot, queries[ours], tokens[ours, POSITION], heads, pages)
+    for (_, aside), row in groupby(tokens[:, [SLOT_INDEX, ASIDE]].tolist()):
+        start, end, at_once = end, end + len(list(row)), 1 if aside else _QUERIES_AT_ONCE
+        for first in range(start, end, at_once):
+            ours = slice(first, min(first + at_once, end))
+            out[real[ours]] = _attend_row(state, queries[ours], tokens[ours], heads, pages)
 
 
 def _norm_and_rotate(x: Tensor, gain: Tensor | None, heads: Heads, angles: Tensor) -> Tensor:
@@ -58,13 +59,14 @@ def _norm_and_rotate(x: Tensor, gain: Tensor | None, heads: Heads, angles: Tenso
     return torch.cat((first * cosine - second * sine, second * cosine + first * sine, rest), dim=-1)
 
 
-def _attend_row(
-    state: DeviceState, slot: int, queries: Tensor, positions: Tensor, heads: Heads, pages: KvPages
-) -> Tensor:
+def _attend_row(state: DeviceState, queries: Tensor, tokens: Tensor, heads: Heads, pages: KvPages) -> Tensor:
+    positions = tokens[:, POSITION]
     spec, shard, end = heads.spec, heads.shard, int(positions[-1]) + 1
     window = spec.window or end
     seen = torch.arange(max(0, int(positions[0]) + 1 - window), end)
-    keys, values = (part.index_select(1, pool_indices(state, slot, seen)).float() for part in pages)
+    indices = pool_indices(state, int(tokens[0, SLOT_INDEX]), seen)
+    indices[-1] = tokens[-1, KV_INDEX]  # A second guess's is not in its page.
+    keys, values = (part.index_select(1, indices).float() for part in pages)
     # Heads that other ranks hold are filled in with zeros, so that every KV head has a whole group.
     missing = (0, 0, shard.skew, len(keys) * shard.group - shard.skew - len(shard.queries))
     grouped = functional.pad(queries, missing).unflatten(1, (-1, shard.group))

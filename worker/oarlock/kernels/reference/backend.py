@@ -1,13 +1,12 @@
 """Every operation in plain torch. It computes in float32, and holds weights dequantized."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from oarlock.core.arithmetic import round_up
-from oarlock.core.plan import NO_ADAPTER
 from oarlock.core.spec import Activation
 from oarlock.formats.corrected import CorrectedWeight
 from oarlock.formats.quantized import Fp8Activations, QuantizedWeight
@@ -24,9 +23,10 @@ from oarlock.kernels.operands import (
     ProductKernel,
     Qkv,
 )
-from oarlock.kernels.reference.attention import attend, pool_indices, rms_norm, to_e4m3
+from oarlock.kernels.reference import steps
+from oarlock.kernels.reference.attention import attend, rms_norm, to_e4m3
 from oarlock.kernels.reference.sampling import sample_row
-from oarlock.kernels.state import ADAPTER, ID, POSITION, SLOT, SLOT_INDEX, DeviceState, StepShape
+from oarlock.kernels.state import ADAPTER, ID, DeviceState, Purpose, StepShape
 
 
 class ReferenceBackend:
@@ -35,11 +35,18 @@ class ReferenceBackend:
 
     def __init__(self, state: DeviceState) -> None:
         self.state = state
+        self._pool: Sequence[KvPages] = ()
 
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
         (rows, columns), bias = weight.shape, None if bias is None else bias.float()
         activations = weight.activations if isinstance(weight, QuantizedWeight) else None
         return Matrix(weight.dequantize(self.dtype), rows, round_up(columns, PIECE), bias, activations=activations)
+
+    def unpack(self, matrix: Matrix) -> Tensor:
+        return matrix.data
+
+    def expect_pool(self, pool: Sequence[KvPages]) -> None:
+        self._pool = pool
 
     def expect_adapters(self, slots: int, width: int) -> None:
         """Here torch allocates its own scratch."""
@@ -57,26 +64,13 @@ class ReferenceBackend:
         return work
 
     def begin_step(self, shape: StepShape) -> None:
-        state = self.state
-        state.tokens[: shape.tokens] = torch.tensor([0, -1, 0, -1, 0, NO_ADAPTER, 0, 0])
-        state.logit_tokens[:] = -1
-        for slot, start, count, logits, first_token, first_logits in state.rows[: int(state.row_count)].tolist():
-            start = int(state.lengths[slot]) if start < 0 else start
-            positions, settings = torch.arange(start, start + count), state.slots[slot].numpy().view(SLOT)[0]
-            end = first_token + count
-            words = (
-                state.history[slot, positions],
-                slot,
-                positions,
-                pool_indices(state, slot, positions),
-                positions + int(settings["angle_offset"]),
-                int(settings["adapter"]),
-                positions == positions[-1],
-            )
-            for index, word in enumerate(words):
-                state.tokens[first_token:end, index] = word
-            state.logit_tokens[first_logits : first_logits + logits] = torch.arange(end - logits, end)
-            state.lengths[slot] = start + count
+        steps.begin_step(self.state, shape)
+
+    def look_up(self) -> None:
+        steps.look_up(self.state)
+
+    def accept(self) -> None:
+        steps.accept(self.state, self._pool)
 
     def embed(self, table: Matrix, first_row: int, scale: float, out: Tensor) -> None:
         rows = self.state.tokens[: len(out), ID] - first_row
@@ -114,12 +108,12 @@ class ReferenceBackend:
         attend(self.state, qkv, heads, pages, out)
         return Activations(out)
 
-    def sample(self, logits: Tensor, token_limit: int, softcap: float | None) -> None:
+    def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         for row, token_index in enumerate(self.state.logit_tokens[: len(logits)].tolist()):
             if token_index >= 0:
                 token = self.state.tokens[token_index].tolist()
                 capped = softcap * (logits[row] / softcap).tanh() if softcap else logits[row]
-                sample_row(self.state, row, token[SLOT_INDEX], token[POSITION], capped, token_limit)
+                sample_row(self.state, row, token, capped, token_limit, purpose)
 
     def _linear(self, x: Tensor, product: Product) -> Tensor:
         matrix, kernel, low_rank = product

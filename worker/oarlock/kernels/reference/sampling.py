@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from oarlock.kernels.state import BIAS, RESULT, SLOT, DeviceState
+from oarlock.kernels.state import BIAS, ID, POSITION, RESULT, SECOND_GUESSES, SLOT, SLOT_INDEX, DeviceState, Purpose
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -35,9 +35,17 @@ def _adjust(
     return logits
 
 
-def _draw(logits: NDArray[np.float32], sampling: np.void, position: int) -> int:
-    if sampling["temperature"] == 0:
-        return int(logits.argmax())
+def _draw(logits: NDArray[np.float32], sampling: np.void, position: int) -> tuple[int, int]:
+    """The token, and the best of the others before any filter."""
+    scores, kept = (logits, True) if sampling["temperature"] == 0 else _scores(logits, sampling, position)
+    token = int(np.where(kept, scores, -np.inf).argmax())
+    return token, int(np.where(np.arange(len(scores)) == token, -np.inf, scores).argmax())
+
+
+def _scores(
+    logits: NDArray[np.float32], sampling: np.void, position: int
+) -> tuple[NDArray[np.float64], NDArray[np.bool]]:
+    """With their noise, and which of them the filters keep."""
     scaled = (logits.astype(np.float64) - logits.max()) / sampling["temperature"]
     descending = np.sort(scaled)[::-1]
     if 0 < sampling["top_k"] < len(descending):
@@ -48,21 +56,29 @@ def _draw(logits: NDArray[np.float32], sampling: np.void, position: int) -> int:
         kept &= weights.cumsum() - weights < sampling["top_p"] * weights.sum()
     floor = descending[kept].min(initial=0)
     noise = gumbel_noise(int(sampling["seed"]), position, len(scaled))
-    return int(np.where(scaled >= floor, scaled + noise, -np.inf).argmax())
+    return scaled + noise, scaled >= floor
 
 
-def sample_row(state: DeviceState, row: int, slot: int, position: int, logits: Tensor, token_limit: int) -> None:
+def sample_row(
+    state: DeviceState, row: int, token: list[int], logits: Tensor, token_limit: int, purpose: Purpose
+) -> None:
+    slot, position = token[SLOT_INDEX], token[POSITION]
     sampling = state.slots[slot].numpy().view(SLOT)[0]
     result = state.results[row].numpy().view(RESULT)[0]
     history = state.history[slot].numpy()
     logprobs = logits.log_softmax(0).numpy()
     finite = not np.isnan(logprobs[0])
-    if not sampling["score"]:
+    chosen, second = history[position + 1] if sampling["score"] else 0, 0
+    if finite and not sampling["score"]:
         biases = state.biases[slot].numpy().view(BIAS)[: sampling["bias_count"]]
-        adjusted = _adjust(logits.numpy(), sampling, biases, history[: position + 1])
-        history[position + 1] = _draw(adjusted[:token_limit], sampling, position) if finite else 0
-    result["id"] = history[position + 1] if finite else -1
-    result["logprob"] = logprobs[history[position + 1]]
+        adjusted = _adjust(logits.numpy(), sampling, biases, np.insert(history[:position], position, token[ID]))
+        chosen, second = _draw(adjusted[:token_limit], sampling, position)
+    if purpose is not Purpose.VERIFY:
+        history[position + 1] = chosen
+    if purpose is Purpose.GUESS:
+        state.second_guesses[slot, (position + 1) % SECOND_GUESSES] = second
+        return
+    result["id"], result["logprob"] = chosen if finite else -1, logprobs[chosen]
     if count := sampling["top_logprobs"]:
         likeliest = np.argsort(-logits.numpy()[:token_limit], kind="stable")[:count]
         result["top"]["id"][: len(likeliest)] = likeliest

@@ -1,0 +1,86 @@
+"""The ways to guess a row's next tokens. Each leaves its guesses in the slots' histories, for the one verifier."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Protocol
+
+from oarlock.core.plan import ROUND_ROWS, ProposerName
+from oarlock.kernels.operands import VECTOR_TOKENS
+from oarlock.kernels.state import Purpose, StepShape
+from oarlock.models.decoder import Decoder
+from oarlock.runner.layout import padded, step_shapes
+
+Work = dict[Hashable, Callable[[], None]]  # All that may be launched, each to become a graph.
+
+
+class Proposer(Protocol):
+    work: Work
+
+    def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
+        """The work that makes up to `depth` guesses for each row."""
+
+    def follow(self, shape: StepShape) -> list[Hashable]:
+        """The work that must come before a step without guesses."""
+
+
+def make_proposers(decoder: Decoder, draft: Decoder | None, token_limit: int) -> dict[ProposerName, Proposer]:
+    if decoder.context.settings.speculation == "off" or decoder.context.limits.tokens < VECTOR_TOKENS:
+        return {}
+    if draft:  # A round of lookup would leave gaps in its keys and values.
+        return {"draft": DraftModel(draft, min(token_limit, draft.spec.vocab_size))}
+    proposers: dict[ProposerName, Proposer] = {"lookup": Lookup(decoder)}
+    if any(projection.draft for projection in decoder.projections):
+        proposers["draft"] = SelfDraft(decoder, token_limit)
+    return proposers
+
+
+class Lookup:
+    """Guesses that what followed the latest tokens before will follow them again."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.work: Work = {"lookup": decoder.context.backend.look_up}
+
+    def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
+        return ["lookup"]
+
+    def follow(self, shape: StepShape) -> list[Hashable]:
+        return []
+
+
+class SelfDraft:
+    """Decodes from the model's 4-bit copy, over the exact keys and values."""
+
+    def __init__(self, decoder: Decoder, token_limit: int) -> None:
+        shapes = step_shapes(decoder.context.limits, decoder.context.settings.adapter_slots > 0)
+        guesses = [
+            each._replace(purpose=Purpose.GUESS) for each in shapes if each.decoding and each.tokens <= ROUND_ROWS
+        ]
+        self._sizes = sorted({shape.tokens for shape in guesses})
+        self.work: Work = {shape: partial(decoder.step, shape, token_limit) for shape in guesses}
+
+    def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
+        return [StepShape(padded(rows, self._sizes), True, adapters, Purpose.GUESS)] * depth
+
+    def follow(self, shape: StepShape) -> list[Hashable]:
+        return []
+
+
+class DraftModel(SelfDraft):
+    """Decodes from a smaller model. That has its own keys and values, in the same pages, and no adapters."""
+
+    def __init__(self, draft: Decoder, token_limit: int) -> None:
+        super().__init__(draft, token_limit)
+        limits = draft.context.limits
+        shapes = [shape._replace(purpose=Purpose.FOLLOW) for shape in step_shapes(limits, adapters=False)]
+        shapes += [self._catch_up(rows) for rows in self._sizes]
+        self.work |= {shape: partial(draft.step, shape, token_limit) for shape in shapes}
+
+    def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
+        return [self._catch_up(rows), *super().guess(rows, depth - 1, adapters=False)]
+
+    def follow(self, shape: StepShape) -> list[Hashable]:
+        return [shape._replace(adapters=False, purpose=Purpose.FOLLOW)]
+
+    def _catch_up(self, rows: int) -> StepShape:
+        """The first guess takes two tokens of each row: the last round may have accepted one that it never ran."""
+        return StepShape(2 * padded(rows, self._sizes), purpose=Purpose.GUESS)
