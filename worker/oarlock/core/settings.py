@@ -44,6 +44,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     lora_folder: Annotated[str | None, Meta(description="clients may load and unload adapters from here")] = None
     max_adapters: Annotated[Count, Meta(description="how many LoRA adapters the GPU holds at once")] = 4
     max_lora_rank: Annotated[Count, Meta(description="the highest rank that an adapter may have")] = 64
+    all_reduce: Annotated[Literal["nccl", "peer"], Meta(description="peer: our own, for small steps on one host")] = (
+        "nccl"
+    )
     ray_address: Annotated[str | None, Meta(description="HOST:PORT of a running Ray cluster's head, or auto")] = None
     interface: Annotated[str | None, Meta(description="for NCCL between hosts; by default Ray's")] = None
     hang_seconds: Annotated[float, Meta(ge=2, le=86400, description="a rank still for so long is replaced")] = 8.0
