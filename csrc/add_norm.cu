@@ -2,12 +2,14 @@
 //
 // Shapes:  residual, delta, out [tokens, hidden]; gains [hidden]; hidden % 8 == 0. The delta, its norm and `out` are
 //          each optional. In place of a delta there may be partials [splits, tokens, hidden], which add up to one.
+// RANKS:   above 1, the delta is this rank's part, and the kernel is the all-reduce too.
 // Launch:  blocks take tokens in turn.
 // Order:   thread i sums pieces i, i + 512, ... of 8 elements, then block_sum. It depends on hidden alone.
 //          A thread keeps its PIECES in registers, so a token costs one trip to memory.
-#include "common.cuh"
+#include "peer_sum.cuh"
 
 struct Args {
+  Peers peers;
   Element* residual;
   const Element* delta;
   const float* partials;
@@ -76,7 +78,16 @@ SMALL_KERNEL(add_norm, THREADS) {
     Elements<8> residual[PIECES];
     Pieces values = {};
     each_piece(args, [&](int piece, int at) { residual[piece] = Elements<8>::load(args.residual + row + at); });
-    each_piece(args, [&](int piece, int at) { values[piece] = delta_piece(args, row + at); });
+    if constexpr (RANKS > 1) {
+      const int exchange = args.peers.exchanges[token] + 1u;
+      each_piece(args, [&](int piece, int at) {
+        values[piece] = sum_over_ranks(args.peers, Elements<8>::load(args.delta + row + at), exchange, token, at / 8);
+      });
+      __syncthreads();
+      if (threadIdx.x == 0) args.peers.exchanges[token] = exchange;
+    } else {
+      each_piece(args, [&](int piece, int at) { values[piece] = delta_piece(args, row + at); });
+    }
     if (args.delta_gain) norm(args, values, args.delta_gain, args.delta_eps);
     each_piece(args, [&](int piece, int at) {
 #pragma unroll

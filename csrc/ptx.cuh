@@ -67,6 +67,24 @@ __device__ inline float exp2_fast(float power) {
 // Into L2.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// For memory that another GPU reads or writes meanwhile. Each 8 bytes move as one.
+
+__device__ inline void store_now(uint4* to, uint4 words) {
+  asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w) : "memory");
+}
+
+__device__ inline uint4 load_now(const uint4* from) {
+  uint4 words;
+  asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(from) : "memory");
+  return words;
+}
+
+__device__ inline uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 // Tensor cores. With g = lane / 4 and t = lane % 4, a lane holds
 //   a: rows g, g + 8, g, g + 8 at k = 2t, 2t, 2t + 8, 2t + 8 (and the next k)
 //   b: column g at k = 2t and 2t + 8 (and the next k)

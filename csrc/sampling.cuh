@@ -50,6 +50,7 @@ struct alignas(16) Band {
   float listed_peak;          // Of the raw logits that may be output.
   float peak, total;          // Of the adjusted logits that may be output, at the row's temperature.
   Candidate best;
+  float best_raw;  // Its logit.
 };
 
 __device__ inline bool has_penalties(const Slot& sampling) {

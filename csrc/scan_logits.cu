@@ -1,7 +1,7 @@
 // scan_logits: applies bias and penalties, and sums up each band of 512 logits for pick_token.
 //
 // Penalties count the slot's tokens up to the row's position afresh, so they need no state of their own.
-// Shapes:  bands [rows, ceil(vocab_size / 512)]; biases [slots, bias_stride].
+// Shapes:  bands [rows, band_count], of which any past the logits are empty; biases [slots, bias_stride].
 // Launch:  a warp for each band; blockIdx.y is the row.
 #include "sampling.cuh"
 
@@ -15,6 +15,8 @@ struct Args {
   const Bias* biases;
   Band* bands;
   int bias_stride;
+  int band_count;
+  int first_id;  // Of the logits, where they are one rank's part.
   float softcap;  // Zero for none. It rewrites the raw logits.
 };
 
@@ -24,7 +26,7 @@ constexpr int IN_PROMPT = 1 << 30;  // Beside a count of occurrences in the outp
 __device__ void adjust(const Args& args, const Token& token, const Slot& sampling, int band, float (&values)[PER_LANE]) {
   __shared__ float bias[BLOCK_IDS];
   __shared__ int seen[BLOCK_IDS];
-  const int first_id = blockIdx.x * BLOCK_IDS;
+  const int first_column = blockIdx.x * BLOCK_IDS, first_id = args.first_id + first_column;
   for (int i = threadIdx.x; i < BLOCK_IDS; i += THREADS) bias[i] = 0, seen[i] = 0;
   __syncthreads();
   for (int i = threadIdx.x; i < sampling.bias_count; i += THREADS) {
@@ -42,8 +44,8 @@ __device__ void adjust(const Args& args, const Token& token, const Slot& samplin
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++) {
-    const int id = id_in_band(band, i), marks = seen[id - first_id], repeats = marks & ~IN_PROMPT;
-    float value = values[i] + bias[id - first_id];
+    const int id = id_in_band(band, i), marks = seen[id - first_column], repeats = marks & ~IN_PROMPT;
+    float value = values[i] + bias[id - first_column];
     if (marks) value = value > 0 ? value / sampling.repetition_penalty : value * sampling.repetition_penalty;
     if (repeats) value -= sampling.presence_penalty + repeats * sampling.frequency_penalty;
     values[i] = value;
@@ -61,7 +63,7 @@ __device__ float peak_of(const float (&values)[PER_LANE]) {
 KERNEL(scan_logits, THREADS, 4) {
   release_next_kernel();
   const Logits& logits = args.logits;
-  const int row = blockIdx.y, band = blockIdx.x * WARPS + warp_id(), bands = ceil_div(logits.vocab_size, BAND);
+  const int row = blockIdx.y, band = blockIdx.x * WARPS + warp_id();
   const int token_index = logits.logit_tokens[row];
   if (token_index < 0) return await_previous_kernel();
   const Token token = logits.tokens[token_index];
@@ -92,16 +94,20 @@ KERNEL(scan_logits, THREADS, 4) {
   if (draw.is_greedy()) {
 #pragma unroll
     for (int i = PER_LANE - 1; i >= 0; i--)
-      if (values[i] == summary.peak) summary.best = {values[i], id_in_band(band, i)};
+      if (values[i] == summary.peak) summary.best = {values[i], args.first_id + id_in_band(band, i)};
   } else {
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
       if (values[i] == -INFINITE) continue;
       summary.total += draw.weight(values[i], summary.peak);
-      summary.best.consider(draw.candidate(values[i], id_in_band(band, i)));
+      summary.best.consider(draw.candidate(values[i], args.first_id + id_in_band(band, i)));
     }
   }
   summary.total = warp_sum(summary.total);
   summary.best = summary.best.best_of_warp();
-  if (lane_id() == 0 && band < bands) args.bands[row * bands + band] = summary;
+  __syncwarp();
+  if (lane_id() > 0 || band >= args.band_count) return;
+  if (summary.best.score > -INFINITE) summary.best_raw = raw[summary.best.id - args.first_id];
+  if (band * BAND >= logits.vocab_size) summary.raw_total = 0;
+  args.bands[row * args.band_count + band] = summary;
 }

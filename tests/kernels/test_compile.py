@@ -51,6 +51,7 @@ def launched_variants(gpu, folder):
             decoder.step(StepShape(tokens, decoding, settings.adapter_slots > 0), spec.vocab_size)
         decoder.step(StepShape(1, True, purpose=Purpose.GUESS), spec.vocab_size)
         decoder.step(StepShape(8, purpose=Purpose.VERIFY), spec.vocab_size)
+        decoder.step(StepShape(1, True, candidates=True), spec.vocab_size)
         decoder.context.backend.look_up()
         decoder.finish(8, spec.vocab_size)
         variants |= launcher._functions

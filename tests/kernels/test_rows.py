@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from oarlock.kernels.operands import Change
+from oarlock.kernels.cuda.peers import Peers, inbox_bytes
+from oarlock.kernels.operands import VECTOR_TOKENS, Change
 from oarlock.models.builder import make_norm
 from tests.kernels.rig import Rig
 
@@ -32,3 +33,33 @@ def test_gather_rows_gives_zeros_for_a_negative_index(target):
     table, got = rig.random(5, 4200), rig.poisoned(3, 4200)
     rig.cuda.gather_rows(rig.ours(table), torch.tensor([4, -1, 0], dtype=torch.int32, device=rig.device), got)
     assert torch.equal(got.cpu().float(), torch.stack([table[4], torch.zeros(4200), table[0]]))
+
+
+def peer_rig(target, hidden, patience_seconds):
+    """As rank 1 of 3. Inboxes are [rank, turn, token, sender, pair, (elements, number of the exchange)]."""
+    rig = Rig(target)
+    inboxes = torch.zeros(3, inbox_bytes(3, hidden) // 4, dtype=torch.int32, device=rig.device)
+    addresses = torch.tensor([inbox.data_ptr() for inbox in inboxes], device=rig.device)
+    rig.cuda.use_peers(Peers(addresses, inboxes.new_zeros(VECTOR_TOKENS), 1, hidden, patience_seconds))
+    return rig, inboxes.view(3, 2, VECTOR_TOKENS, 3, -1, 2)
+
+
+def test_add_norm_sends_its_part_to_its_peers_and_adds_theirs_in_rank_order(target):
+    rig, inboxes = peer_rig(target, 4200, patience_seconds=5)
+    for exchange in (1, 2, 3):
+        parts = rig.ours(rig.random(3, 5, 4200) * torch.tensor([300, 1, 0.01])[:, None, None])
+        letters = torch.stack((parts.view(torch.int32), torch.full_like(parts.view(torch.int32), exchange)), dim=-1)
+        inboxes[1, exchange % 2, :5, ::2] = letters[::2].transpose(0, 1)
+        residual = torch.zeros_like(parts[0])
+        rig.cuda.add_norm(residual, Change(parts[1], partial=True), None, residual)
+        assert torch.equal(residual, (parts[0].float() + parts[1] + parts[2]).to(rig.dtype))
+        assert all(torch.equal(inboxes[peer, exchange % 2, :5, 1], letters[1]) for peer in (0, 2))
+
+
+def test_the_wait_for_a_peer_is_bounded(target):
+    if not target.emulated:
+        pytest.skip("the failure would end this process's use of the GPU")
+    rig, _inboxes = peer_rig(target, 64, patience_seconds=0.1)
+    residual = rig.ours(rig.random(1, 64))
+    with pytest.raises(AssertionError, match="trap"):
+        rig.cuda.add_norm(residual, Change(residual.clone(), partial=True), None, residual)

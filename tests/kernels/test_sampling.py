@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from oarlock.core.arithmetic import round_up
 from oarlock.core.plan import Admission, StepLimits
@@ -31,7 +32,8 @@ def random_sampling(pick, vocabulary):
     )
 
 
-def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=Purpose.PLAIN):
+def begin(rig, admissions, logits, token_limit):
+    """Returns the logits as the kernels take them."""
     state = rig.reference.state
     uploads = Uploads(state.words, Buffers(CPU))
     slots = Slots(state, uploads, token_limit)
@@ -42,7 +44,12 @@ def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=P
     state.row_count[0] = len(admissions)
     rig.begin_step(StepShape(len(logits), decoding=True))
     ours = rig.poisoned(len(logits), round_up(logits.shape[1], 8), dtype=torch.float32)[:, : logits.shape[1]]
-    rig.cuda.sample(ours.copy_(logits), token_limit, softcap, purpose)
+    return ours.copy_(logits)
+
+
+def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=Purpose.PLAIN):
+    state = rig.reference.state
+    rig.cuda.sample(begin(rig, admissions, logits, token_limit), token_limit, softcap, purpose)
     rig.reference.sample(logits, token_limit, softcap, purpose)
     assert torch.equal(rig.cuda.state.history.cpu(), state.history)
     assert torch.equal(rig.cuda.state.second_guesses.cpu(), state.second_guesses)
@@ -87,3 +94,23 @@ def test_a_guess_comes_with_the_runner_up(target):
     sample_on_both(rig, admissions, logits, 1490, purpose=Purpose.GUESS)
     state = rig.reference.state
     assert (state.second_guesses.sum(1) != state.history[:, LENGTH - 1]).all() and state.second_guesses.any()
+
+
+def test_the_ranks_candidates_give_the_token_of_the_whole_logits(target):
+    rig, pick = Rig(target, limits=StepLimits(16, 64, 64, LENGTH)), random.Random(1)
+    logits, parts = rig.random(16, 2900, scale=3), [(0, 1152), (1152, 2304), (2304, 2900)]
+    logits[::3], logits[5, 2000] = logits[::3].round(), torch.nan
+    samplings = [replace(random_sampling(pick, 2900), top_k=0, top_p=1, min_p=0, logprobs=0) for _ in range(16)]
+    likely = [row.nan_to_num().topk(9).indices.tolist() for row in logits]
+    admissions = [Admission(slot, pick.choices(likely[slot], k=LENGTH), PROMPT, samplings[slot]) for slot in range(16)]
+    want = sample_on_both(rig, admissions, logits, 2200, softcap=20)[1].copy()
+    history = rig.reference.state.history.clone()
+    rig.reference.expect_sampling(2900)
+    for backend in (rig.cuda, rig.reference):
+        ours = begin(rig, admissions, logits, 2200)
+        backend.state.results.zero_()
+        whole = ours if backend is rig.cuda else logits
+        backend.elect(torch.stack([backend.nominate(whole[:, a:b], a, 1152, 2200, 20).clone() for a, b in parts]))
+        got = backend.state.results[:16].cpu().numpy().view(RESULT)[:, 0]
+        assert got["id"].tolist() == want["id"].tolist() and torch.equal(backend.state.history.cpu(), history)
+        np.testing.assert_allclose(got["logprob"], want["logprob"], atol=1e-4)

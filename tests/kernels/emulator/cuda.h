@@ -94,6 +94,7 @@ static void run_block() {
 static void __syncthreads() { emulator::meet(emulator::block_barriers[0], blockDim.x); }
 static void __syncwarp() { emulator::exchange(0); }
 static void __threadfence() {}
+static void __trap() { emulator::require(false, "trap"); }
 template <class T> static T __shfl_sync(uint32_t, T value, int lane) { return emulator::exchange(value)[lane]; }
 template <class T> static T __shfl_xor_sync(uint32_t, T value, int bits) { return emulator::exchange(value)[threadIdx.x % 32 ^ bits]; }
 static bool __all_sync(uint32_t, bool value) {

@@ -32,6 +32,12 @@ static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 }
 static float exp2_fast(float power) { return exp2f(power); }
 static void prefetch(const void*) {}
+static void store_now(uint4* to, uint4 words) { *to = words; }
+static uint4 load_now(const uint4* from) { return *from; }
+static uint64_t nanoseconds() {
+  static uint64_t now;
+  return now += 1000000;
+}
 
 struct Fragments { uint32_t a[4], b[2]; };
 

@@ -16,6 +16,7 @@ from oarlock.core.messages import Progress, Ready
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import RankConfig, Settings
 from oarlock.core.spec import ModelSpec
+from oarlock.engine.peers import connect_peers
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda.backend import CudaBackend, check_supported
 from oarlock.kernels.cuda.gpu import Gpu
@@ -90,6 +91,9 @@ def load_model(
     decoder, draft = load_decoders(settings, folder, device, collectives, launcher, report)
     collectives.exchange(0)  # Ranks that share a GPU have all loaded after this.
     add_self_draft(decoder, spare_bytes(settings, device))
+    if settings.all_reduce == "peer" and settings.gpus > 1:
+        decoders = [decoder, draft] if draft else [decoder]
+        connect_peers([each.context for each in decoders], max(each.spec.hidden for each in decoders))
     return decoder, draft
 
 

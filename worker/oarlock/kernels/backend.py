@@ -17,6 +17,7 @@ class Backend(Protocol):
     dtype: torch.dtype  # Of activations.
     kernels: frozenset[ProductKernel]  # Those that the planner may pick.
     state: DeviceState
+    peer_tokens: int  # Up to so many, add_norm can be the all-reduce too.
 
     # While loading. These reserve the scratch memory that the operations will need.
 
@@ -75,6 +76,12 @@ class Backend(Protocol):
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         """Fills state.results, and appends each drawn token to its slot's history."""
+
+    def nominate(self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None) -> Tensor:
+        """A few float32 words for each row of one rank's logits. No rank has more than `widest` of those."""
+
+    def elect(self, nominations: Tensor) -> None:
+        """Does as `sample` from [ranks, rows, words], if no row has a filter, lists logprobs or is scored."""
 
     def look_up(self) -> None:
         """Guesses each row's next tokens as those after the longest, latest earlier match of its last ones."""

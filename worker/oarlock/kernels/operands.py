@@ -96,6 +96,7 @@ class Change(NamedTuple):
     norm: Norm | None = None
     scale: float = 1.0
     exchanged: bool = False  # The delta comes from an all-reduce, and not straight from a kernel.
+    partial: bool = False  # It is this rank's part, still to be summed over the ranks.
 
 
 class Activations(NamedTuple):

@@ -83,6 +83,7 @@ class StepShape(NamedTuple):
     decoding: bool = False  # Every row is one token, sampled by the step before.
     adapters: bool = False  # Some row has an adapter.
     purpose: Purpose = Purpose.PLAIN
+    candidates: bool = False  # The ranks exchange their best tokens, and not their logits.
 
     @property
     def tiled(self) -> bool:

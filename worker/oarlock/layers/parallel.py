@@ -63,8 +63,8 @@ class RowParallel:
             return context.backend.product_add_norm(x, self.projection.product(step), residual, norm, normed)
         delta = context.scratch(Region.DELTA, *residual.shape)
         self.projection(x, step, delta)
-        if self._summed:
+        by_peers = self._summed and step.tokens <= context.backend.peer_tokens
+        if by_library := self._summed and not by_peers:
             context.collectives.all_reduce(delta)
-        return context.backend.add_norm(
-            residual, Change(delta, self._joining.norm, self._joining.scale, self._summed), norm, normed
-        )
+        change = Change(delta, self._joining.norm, self._joining.scale, exchanged=by_library, partial=by_peers)
+        return context.backend.add_norm(residual, change, norm, normed)

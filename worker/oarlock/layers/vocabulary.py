@@ -30,10 +30,11 @@ class Embedding:
 
 
 class Head:
-    def __init__(self, context: RankContext, linear: Linear, size: int) -> None:
+    def __init__(self, context: RankContext, linear: Linear, size: int, softcap: float | None) -> None:
         shard, rows = context.shard, context.limits.logits
         self._context = context
         self._size = size
+        self._softcap = softcap
         self._parts = [Shard(rank, shard.ranks).width(size) for rank in range(shard.ranks)]
         self._stride = round_up(shard.widest(size), PIECE)
         self.projection = Projection(context, [linear], adaptable=False, tokens=rows)
@@ -41,16 +42,28 @@ class Head:
             context.buffers.reserve(region, torch.float32, shard.ranks, rows, self._stride)
         context.backend.expect_sampling(size)
 
-    def __call__(self, x: Activations, step: StepShape) -> Tensor:
-        """The whole vocabulary's logits, in float32, with the same bits on every rank."""
-        context, rows = self._context, step.tokens
-        ours = context.buffers.view(Region.PROJECTED, torch.float32, rows, self._stride)
-        self.projection(x, step, ours[:, : self.projection.matrix.rows])
-        if context.shard.ranks == 1:
-            return ours[:, : self._size]
-        gathered = context.buffers.view(Region.WORKSPACE, torch.float32, len(self._parts), rows, self._stride)
-        context.collectives.all_gather(ours, gathered)
-        whole = context.buffers.view(Region.PROJECTED, torch.float32, rows, round_up(self._size, PIECE))
+    def __call__(self, x: Activations, step: StepShape, token_limit: int) -> None:
+        """Samples. Every rank draws the same tokens."""
+        context, backend = self._context, self._context.backend
+        ours = context.buffers.view(Region.PROJECTED, torch.float32, step.tokens, self._stride)
+        ids = self._parts[context.shard.rank]
+        self.projection(x, step, ours[:, : len(ids)])
+        if step.candidates:
+            backend.elect(
+                self._gather(backend.nominate(ours[:, : len(ids)], ids.start, self._stride, token_limit, self._softcap))
+            )
+        else:
+            whole = ours if context.shard.ranks == 1 else self._join(self._gather(ours))
+            backend.sample(whole[:, : self._size], token_limit, self._softcap, step.purpose)
+
+    def _gather(self, ours: Tensor) -> Tensor:
+        gathered = self._context.buffers.view(Region.WORKSPACE, torch.float32, len(self._parts), *ours.shape)
+        self._context.collectives.all_gather(ours, gathered)
+        return gathered
+
+    def _join(self, gathered: Tensor) -> Tensor:
+        shape = (gathered.shape[1], round_up(self._size, PIECE))
+        whole = self._context.buffers.view(Region.PROJECTED, torch.float32, *shape)
         for ids, part in zip(self._parts, gathered, strict=True):
             whole[:, ids.start : ids.stop] = part[:, : len(ids)]
-        return whole[:, : self._size]
+        return whole

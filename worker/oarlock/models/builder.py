@@ -69,7 +69,7 @@ class _Builder:
         ids = context.shard.width(spec.vocab_size)
         table = self._outputs(EMBEDDING, spec.vocab_size, ids)
         weights = replace(table, name=HEAD) if spec.tied_head else self._outputs(HEAD, spec.vocab_size, ids)
-        head = Head(context, weights, spec.vocab_size)
+        head = Head(context, weights, spec.vocab_size, spec.logit_softcap)
         return Embedding(context, table, spec.embedding_scale, head.projection.matrix if spec.tied_head else None), head
 
     def layer_inputs(self, spec: LayerInputSpec) -> LayerInputs:

@@ -65,7 +65,7 @@ class Decoder:
         for block, next_norm in zip(self.blocks, next_norms, strict=True):
             x = block(x, residual, next_norm, shape)
         if not shape.tiled and shape.purpose is not Purpose.FOLLOW:
-            backend.sample(self.head(x, shape), token_limit, self.spec.logit_softcap, shape.purpose)
+            self.head(x, shape, token_limit)
         if shape.purpose is Purpose.VERIFY:
             backend.accept()
 
@@ -75,5 +75,4 @@ class Decoder:
         normed = context.scratch(Region.NORMED, context.limits.tokens, self.spec.hidden)
         picked = context.scratch(Region.DELTA, logits, self.spec.hidden)
         backend.gather_rows(normed, backend.state.logit_tokens[:logits], picked)
-        scores = self.head(Activations(picked), StepShape(logits))
-        backend.sample(scores, token_limit, self.spec.logit_softcap, Purpose.PLAIN)
+        self.head(Activations(picked), StepShape(logits), token_limit)

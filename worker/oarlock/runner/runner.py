@@ -24,6 +24,8 @@ def step_work(decoder: Decoder, token_limit: int, verifies: bool = True) -> Work
     """By a step's shape, or by the count of logits that finish a tiled step."""
     limits, adapters = decoder.context.limits, decoder.context.settings.adapter_slots > 0
     shapes = step_shapes(limits, adapters)
+    if decoder.context.shard.ranks > 1:
+        shapes += [shape._replace(candidates=True) for shape in shapes if shape.decoding]
     if verifies:
         shapes += [StepShape(size, False, each, Purpose.VERIFY) for size in VERIFY_SIZES for each in {False, adapters}]
     work: Work = {shape: partial(decoder.step, shape, token_limit) for shape in shapes}
@@ -84,6 +86,7 @@ class Runner:
         if not self._proposers:
             return None
         buffers = self._decoder.context.buffers
+        self._decoder.context.collectives.exchange(0)  # Or the first time would include the wait for other ranks.
 
         def seconds(key: Hashable) -> float:
             done = buffers.event()
@@ -139,7 +142,10 @@ class Runner:
             before = self._proposers[plan.round.proposer].guess(len(plan.rows), depth, adapters)
         else:
             before = [key for proposer in self._proposers.values() for key in proposer.follow(layout.shape)]
-        self._launches = [*before, layout.shape, *([layout.logits] if layout.shape.tiled and layout.logits else ())]
+        shape = layout.shape
+        if shape.decoding and self._decoder.context.shard.ranks > 1:
+            shape = shape._replace(candidates=self._slots.need_logits.isdisjoint(layout.result_slots))
+        self._launches = [*before, shape, *([layout.logits] if shape.tiled and layout.logits else ())]
 
     def collect(self) -> StepResult:
         """Waits for the oldest step in flight."""

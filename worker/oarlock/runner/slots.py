@@ -16,6 +16,7 @@ class Slots:
         self._uploads = uploads
         self._token_limit = token_limit
         self.adapted: set[int] = set()  # The slots that have an adapter.
+        self.need_logits: set[int] = set()  # Those for which the ranks' best tokens are not enough.
         self.top_logprobs: dict[int, int] = {}  # Of the slots that list any.
 
     def admit(self, admission: Admission) -> None:
@@ -42,6 +43,8 @@ class Slots:
                 raise ValueError(f"{len(values)} entries of {values.dtype} do not fit in a slot")
             self._uploads.put(part, slot * part.stride(0), values.view(np.int32))
         (self.adapted.discard if admission.adapter == NO_ADAPTER else self.adapted.add)(slot)
+        filtered = 0 < sampling.top_k < self._token_limit or sampling.top_p < 1 or sampling.min_p > 0
+        (self.need_logits.add if listed or (filtered and derived["temperature"]) else self.need_logits.discard)(slot)
         self.top_logprobs.pop(slot, None)
         if listed:
             self.top_logprobs[slot] = listed

@@ -13,10 +13,10 @@ _DRAFT_PRIOR = 0.8
 _LOOKUP_PRIORS = ((3, 0.5), (8, 0.85))  # By how many of the latest tokens have occurred before.
 _PRIOR_WEIGHT = 4  # In guesses.
 _SEARCHED_TOKENS = 1 << 15
-_ROUND_MEMORY, _STEP_MEMORY = 0.96, 0.98  # What is left of past evidence after a round, and after a plain step.
+_ROUND_MEMORY, _STEP_MEMORY = 0.96, 0.99  # What is left of past evidence after a round, and after a plain step.
 _LEAST_GAIN = 1.05
 # In plain steps. Rounds may lose what earlier ones saved, up to a limit, and a small share of all time.
-_FIRST_CREDIT, _MOST_CREDIT, _TRIAL_SHARE = 3.0, 8.0, 0.015
+_FIRST_CREDIT, _MOST_CREDIT, _TRIAL_SHARE = 2.0, 4.5, 0.01
 
 
 class Record:

@@ -18,6 +18,7 @@ from oarlock.kernels.cuda.adapters import Adapters
 from oarlock.kernels.cuda.attention import PagedAttention
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.cuda.library import LibraryProducts
+from oarlock.kernels.cuda.peers import Peers
 from oarlock.kernels.cuda.products import Products, decoder_defines, weights_argument
 from oarlock.kernels.cuda.rounds import Rounds
 from oarlock.kernels.cuda.sampler import MAX_VOCAB_SIZE, Sampler
@@ -63,6 +64,12 @@ class CudaBackend:
         self.expect_adapters = self._adapters.expect
         self.expect_attention, self.attend = self._attention.expect, self._attention.attend
         self.expect_sampling, self.sample = sampler.expect, sampler.sample
+        self.nominate, self.elect = sampler.nominate, sampler.elect
+        self.peer_tokens = 0
+        self._peers: Peers | None = None
+
+    def use_peers(self, peers: Peers) -> None:
+        self._peers, self.peer_tokens = peers, VECTOR_TOKENS
 
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
         matrix, reserve = packing.pack(weight, bias, self.dtype), self._buffers.reserve
@@ -115,7 +122,8 @@ class CudaBackend:
 
     def add_norm(self, residual: Tensor, change: Change | None, norm: Norm | None, out: Tensor) -> Activations:
         tokens, hidden = residual.shape
-        delta, delta_norm, scale, exchanged = change or (None, None, 1.0, False)
+        delta, delta_norm, scale, exchanged, partial = change or (None, None, 1.0, False, False)
+        peers = self._peers if partial else None
         if exchanged:
             self._launcher.end_chain()
         places = norm.places if norm and tokens <= VECTOR_TOKENS else None  # Scattered writes are slow in bulk.
@@ -125,7 +133,8 @@ class CudaBackend:
             tokens,
             512,
             tokens,
-            {"PIECES": ceil_div(hidden, 512 * PIECE)},
+            {"PIECES": ceil_div(hidden, 512 * PIECE), "RANKS": len(peers.inboxes) if peers else 1},
+            peers=peers and peers.argument,
             residual=residual,
             **({"partials": delta, "splits": len(delta)} if delta is not None and split else {"delta": delta}),
             delta_gain=delta_norm and delta_norm.gain,

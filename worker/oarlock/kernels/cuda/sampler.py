@@ -1,4 +1,6 @@
-"""Launches the two sampling kernels."""
+"""Launches the sampling kernels."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,13 @@ class Sampler:
         self._launch = launcher.launch
         self._buffers = buffers
         self._state = state
+        self._step: dict[str, Any] = {
+            "logit_tokens": state.logit_tokens,
+            "tokens": state.tokens,
+            "slots": state.slots,
+            "history": state.history,
+            "history_stride": state.history.stride(0),
+        }
 
     def expect(self, vocab_size: int) -> None:
         rows = self._state.limits.logits
@@ -26,30 +35,50 @@ class Sampler:
         self._buffers.reserve(Region.WORKSPACE, torch.float32, rows, round_up(vocab_size, PIECE))
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
-        state, (rows, vocab_size) = self._state, logits.shape
-        bands = self._buffers.view(Region.MIXED, torch.float32, rows, ceil_div(vocab_size, _BAND), _BAND_WORDS)
-        shared = {
-            "raw": logits,
-            "adjusted": self._buffers.view(Region.WORKSPACE, torch.float32, rows, logits.stride(0)),
-            "logit_tokens": state.logit_tokens,
-            "tokens": state.tokens,
-            "slots": state.slots,
-            "history": state.history,
-            "history_stride": state.history.stride(0),
-            "stride": logits.stride(0),
-            "vocab_size": vocab_size,
-            "token_limit": token_limit,
-        }
+        state, bands = self._state, self.nominate(logits, 0, logits.shape[1], token_limit, softcap)
+        outputs = {"results": state.results, "second_guesses": state.second_guesses, "purpose": purpose}
+        self._launch(
+            "pick_token", {}, (len(logits), 1), 1024, logits=self._logits(logits, token_limit), bands=bands, **outputs
+        )
+
+    def nominate(self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None) -> Tensor:
+        count = ceil_div(widest, _BAND)
+        bands = self._buffers.view(Region.MIXED, torch.float32, len(logits), count * _BAND_WORDS)
         self._launch(
             "scan_logits",
             {},
-            (ceil_div(vocab_size, 8 * _BAND), rows),
+            (ceil_div(count, 8), len(logits)),
             256,
-            logits=shared,
+            logits=self._logits(logits, token_limit - first_id),
             bands=bands,
-            biases=state.biases,
+            biases=self._state.biases,
             bias_stride=MAX_LOGIT_BIAS,
+            band_count=count,
+            first_id=first_id,
             softcap=softcap,
         )
-        outputs = {"results": state.results, "second_guesses": state.second_guesses, "purpose": purpose}
-        self._launch("pick_token", {}, (rows, 1), 1024, logits=shared, bands=bands, **outputs)
+        return bands
+
+    def elect(self, nominations: Tensor) -> None:
+        ranks, rows, words = nominations.shape
+        self._launch(
+            "elect_token",
+            {},
+            (rows, 1),
+            32,
+            overlap=False,
+            logits=self._step,
+            bands=nominations,
+            results=self._state.results,
+            ranks=ranks,
+            band_count=words // _BAND_WORDS,
+        )
+
+    def _logits(self, logits: Tensor, token_limit: int) -> dict[str, Any]:
+        return self._step | {
+            "raw": logits,
+            "adjusted": self._buffers.view(Region.WORKSPACE, torch.float32, len(logits), logits.stride(0)),
+            "stride": logits.stride(0),
+            "vocab_size": logits.shape[1],
+            "token_limit": token_limit,
+        }

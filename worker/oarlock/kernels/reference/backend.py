@@ -25,16 +25,18 @@ from oarlock.kernels.operands import (
 )
 from oarlock.kernels.reference import steps
 from oarlock.kernels.reference.attention import attend, rms_norm, to_e4m3
-from oarlock.kernels.reference.sampling import sample_row
+from oarlock.kernels.reference.sampling import elect_row, nominate_row, sample_row
 from oarlock.kernels.state import ADAPTER, ID, DeviceState, Purpose, StepShape
 
 
 class ReferenceBackend:
     dtype = torch.float32
+    peer_tokens = 0
     kernels = frozenset({ProductKernel.VECTOR, ProductKernel.LIBRARY})
 
     def __init__(self, state: DeviceState) -> None:
         self.state = state
+        self._vocab_size = 0
         self._pool: Sequence[KvPages] = ()
 
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
@@ -55,7 +57,7 @@ class ReferenceBackend:
         """Likewise."""
 
     def expect_sampling(self, vocab_size: int) -> None:
-        """Likewise."""
+        self._vocab_size = vocab_size
 
     def compile_for(self, work: Callable[[], None]) -> None:
         """There is nothing to compile."""
@@ -109,11 +111,24 @@ class ReferenceBackend:
         return Activations(out)
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
-        for row, token_index in enumerate(self.state.logit_tokens[: len(logits)].tolist()):
-            if token_index >= 0:
-                token = self.state.tokens[token_index].tolist()
-                capped = softcap * (logits[row] / softcap).tanh() if softcap else logits[row]
-                sample_row(self.state, row, token, capped, token_limit, purpose)
+        for row, token in self._sampled_tokens(len(logits)):
+            sample_row(self.state, row, token, _capped(logits[row], softcap), token_limit, purpose)
+
+    def nominate(self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None) -> Tensor:
+        nominations = torch.zeros(len(logits), 4)
+        for row, token in self._sampled_tokens(len(logits)):
+            nominations[row] = nominate_row(
+                self.state, token, _capped(logits[row], softcap), first_id, self._vocab_size, token_limit
+            )
+        return nominations
+
+    def elect(self, nominations: Tensor) -> None:
+        for row, token in self._sampled_tokens(nominations.shape[1]):
+            elect_row(self.state, row, token, nominations[:, row])
+
+    def _sampled_tokens(self, rows: int) -> list[tuple[int, list[int]]]:
+        indices = self.state.logit_tokens[:rows].tolist()
+        return [(row, self.state.tokens[index].tolist()) for row, index in enumerate(indices) if index >= 0]
 
     def _linear(self, x: Tensor, product: Product) -> Tensor:
         matrix, kernel, low_rank = product
@@ -124,6 +139,10 @@ class ReferenceBackend:
                 ours = self.state.tokens[: len(x), ADAPTER] == slot
                 y[ours] += x[ours] @ low_rank.down[slot, :rank].T @ low_rank.up[:, slot, :rank].T
         return y
+
+
+def _capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return (logits / softcap).tanh().mul(softcap) if softcap else logits
 
 
 def _rounded(x: Tensor, activations: Fp8Activations) -> Tensor:

@@ -1,6 +1,7 @@
 """Sampling written the obvious way, with a sort. The noise is the kernels', so both draw the same tokens."""
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,10 +24,11 @@ def gumbel_noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
     return -np.log(-np.log1p(-np.minimum((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)))
 
 
-def _adjust(
-    logits: NDArray[np.float32], sampling: np.void, biases: NDArray[np.void], seen: NDArray[np.int32]
-) -> NDArray[np.float32]:
-    logits = logits.copy()
+def _adjust(state: DeviceState, token: list[int], logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    slot, position, logits = token[SLOT_INDEX], token[POSITION], logits.copy()
+    sampling = state.slots[slot].numpy().view(SLOT)[0]
+    biases = state.biases[slot].numpy().view(BIAS)[: sampling["bias_count"]]
+    seen = np.insert(state.history[slot, :position].numpy(), position, token[ID])
     logits[biases["id"]] += biases["value"]
     penalty = sampling["repetition_penalty"]
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
@@ -70,9 +72,7 @@ def sample_row(
     finite = not np.isnan(logprobs[0])
     chosen, second = history[position + 1] if sampling["score"] else 0, 0
     if finite and not sampling["score"]:
-        biases = state.biases[slot].numpy().view(BIAS)[: sampling["bias_count"]]
-        adjusted = _adjust(logits.numpy(), sampling, biases, np.insert(history[:position], position, token[ID]))
-        chosen, second = _draw(adjusted[:token_limit], sampling, position)
+        chosen, second = _draw(_adjust(state, token, logits.numpy())[:token_limit], sampling, position)
     if purpose is not Purpose.VERIFY:
         history[position + 1] = chosen
     if purpose is Purpose.GUESS:
@@ -83,3 +83,25 @@ def sample_row(
         likeliest = np.argsort(-logits.numpy()[:token_limit], kind="stable")[:count]
         result["top"]["id"][: len(likeliest)] = likeliest
         result["top"]["logprob"][: len(likeliest)] = logprobs[likeliest]
+
+
+def nominate_row(
+    state: DeviceState, token: list[int], logits: Tensor, first_id: int, vocab_size: int, token_limit: int
+) -> Tensor:
+    """Of one rank's logits: the best score, its id and its logit, and the log of their exponentials' sum."""
+    sampling = state.slots[token[SLOT_INDEX]].numpy().view(SLOT)[0]
+    whole = np.full(vocab_size, -np.inf, dtype=np.float32)
+    whole[first_id : first_id + len(logits)] = logits.numpy()
+    scores = _adjust(state, token, whole)[: min(token_limit, first_id + len(logits))].astype(np.float64)
+    if sampling["temperature"]:
+        scores = scores / sampling["temperature"] + gumbel_noise(int(sampling["seed"]), token[POSITION], len(scores))
+    best = int(scores.argmax())
+    return torch.tensor([scores[best], best, whole[best], float(logits.logsumexp(0))])
+
+
+def elect_row(state: DeviceState, row: int, token: list[int], nominations: Tensor) -> None:
+    _, best, logit, _ = nominations[nominations[:, 0].argmax()].tolist()
+    log_total = nominations[:, 3].logsumexp(0)
+    result, finite = state.results[row].numpy().view(RESULT)[0], bool(log_total.isfinite())
+    state.history[token[SLOT_INDEX], token[POSITION] + 1] = int(best) if finite else 0
+    result["id"], result["logprob"] = int(best) if finite else -1, logit - float(log_total)

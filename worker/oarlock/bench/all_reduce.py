@@ -1,0 +1,64 @@
+"""Stress-tests and times both all-reduces, in one process for each of this host's GPUs."""
+
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch.multiprocessing.spawn import spawn
+
+from oarlock.checkpoint.config import read_spec
+from oarlock.comm.collectives import Collectives
+from oarlock.core.settings import Settings
+from oarlock.core.sharding import Shard
+from oarlock.engine.loading import make_context
+from oarlock.engine.peers import connect_peers, count_disagreements
+from oarlock.kernels.cuda.gpu import Gpu
+from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.operands import Change
+
+_IN_A_GRAPH = 50
+
+
+def measure_all_reduce(settings: Settings, trials: int) -> dict[str, float]:
+    """Microseconds for one token, with its addition to the residual; and how many trials gave a wrong sum."""
+    with tempfile.TemporaryDirectory() as scratch:
+        spawn(_rank, (settings, trials, Path(scratch)), nprocs=settings.gpus)
+        figures: dict[str, float] = json.loads(Path(scratch, "figures").read_text())
+    return figures
+
+
+def _rank(rank: int, settings: Settings, trials: int, scratch: Path) -> None:
+    os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_IB_DISABLE="1")
+    if settings.share_gpu:
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    spec, device = read_spec(Path(settings.model)), torch.device("cuda", 0 if settings.share_gpu else rank)
+    torch.cuda.set_device(device)
+    collectives = Collectives(Shard(rank, settings.gpus), device, str(scratch / "store"))
+    launcher = Launcher(Gpu.of(device), getattr(torch, spec.dtype), scratch)
+    context = make_context(settings, spec, device, collectives, launcher)
+    torch.cuda.set_stream(context.buffers.compute_stream)
+    connect_peers([context], spec.hidden)
+    figures = {"wrong sums": float(sum(collectives.exchange(count_disagreements(context, spec.hidden, trials))))}
+    residual, delta = torch.zeros(2, 1, spec.hidden, dtype=launcher.dtype, device=device)
+
+    def microseconds(by_peers: bool) -> float:
+        def work() -> None:
+            for _ in range(_IN_A_GRAPH):
+                if not by_peers:
+                    collectives.all_reduce(delta)
+                context.backend.add_norm(residual, Change(delta, partial=by_peers), None, residual)
+
+        replay = context.backend.capture(work)
+        for _ in range(2):  # The first launch uploads the graph, and brings the ranks into step.
+            began = time.perf_counter()
+            replay()
+            torch.cuda.synchronize()
+        return 1e6 * (time.perf_counter() - began) / _IN_A_GRAPH
+
+    figures |= {"nccl us": microseconds(False), "peer us": microseconds(True)}
+    if rank == 0:
+        (scratch / "figures").write_text(json.dumps(figures))
+    collectives.exchange(0)  # No rank's inbox may go while another still writes to it.

@@ -1,0 +1,60 @@
+"""The memory through which the ranks of one host add up a few tokens' results. See csrc/peer_sum.cuh."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from cuda.bindings import driver
+from torch import Tensor
+
+from oarlock.kernels.cuda.driver import call
+from oarlock.kernels.operands import PIECE, VECTOR_TOKENS
+
+_LETTER_BYTES = 32
+_HANDLE = struct.Struct("8q")
+
+
+def inbox_bytes(ranks: int, hidden: int) -> int:
+    return 2 * VECTOR_TOKENS * ranks * hidden // PIECE * _LETTER_BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class Peers:
+    inboxes: Tensor  # int64 [ranks]: addresses.
+    exchanges: Tensor  # int32 [VECTOR_TOKENS]
+    rank: int
+    hidden: int  # The widest that it can add.
+    patience_seconds: float
+
+    @classmethod
+    def connect(
+        cls, rank: int, ranks: int, hidden: int, patience_seconds: float, exchange: Callable[[int], list[int]]
+    ) -> Self:
+        """`exchange` gathers a number from every rank. The memory lasts as long as the process."""
+        size = inbox_bytes(ranks, hidden)
+        own = call(driver.cuMemAlloc, size)  # Not torch's, which may be a part of a larger allocation.
+        call(driver.cuMemsetD8, own, 0, size)
+        torch.cuda.synchronize()
+        handle = call(driver.cuIpcGetMemHandle, own)
+        words = [exchange(word) for word in _HANDLE.unpack(ctypes.string_at(handle.getPtr(), _HANDLE.size))]
+        addresses = []
+        for peer, theirs in enumerate(zip(*words, strict=True)):
+            ctypes.memmove(handle.getPtr(), _HANDLE.pack(*theirs), _HANDLE.size)
+            flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+            addresses.append(int(own if peer == rank else call(driver.cuIpcOpenMemHandle, handle, flags)))
+        inboxes = torch.tensor(addresses, device="cuda")
+        return cls(inboxes, inboxes.new_zeros(VECTOR_TOKENS, dtype=torch.int32), rank, hidden, patience_seconds)
+
+    @property
+    def argument(self) -> dict[str, Any]:
+        return {
+            "inboxes": self.inboxes,
+            "exchanges": self.exchanges,
+            "rank": self.rank,
+            "tokens": VECTOR_TOKENS,
+            "pieces": self.hidden // PIECE,
+            "patience_seconds": self.patience_seconds,
+        }
