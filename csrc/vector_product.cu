@@ -25,7 +25,7 @@ constexpr int ADAPTED_TILES = 18;  // Adapters are applied to so many at once, a
 struct Scratch {
   SharedTable table;
   Elements<8> x[WARPS][AHEAD][CHUNKS][4 * TOKENS];
-  float4 partial[2][WARPS][32];  // Two tiles are finished at a time, an output a thread.
+  float4 partial[2][WARPS][8][TOKENS / 2];  // Two tiles are finished at a time, an output a thread.
   float token_scale[8], adapted[TOKENS][LOW_RANK ? ADAPTED_TILES * TILE_ROWS : 1];
 };
 using WeightRing = Ring<least(12, (SHARED_BYTES - sizeof(Scratch) - 256) / SLOT_BYTES), SLOT_BYTES, WARPS>;
@@ -175,7 +175,7 @@ KERNEL(vector_product, THREADS + 32, 2) {
       if (first > 0 || tile > first_tile) sync_first<THREADS>();
 #pragma unroll
       for (int t = first; t < least(first + 2, TILES); t++)
-        scratch.partial[t - first][warp][lane_id()] = {sums[t][0], sums[t][1], sums[t][2], sums[t][3]};
+        if (lane_id() % 4 < TOKENS / 2) scratch.partial[t - first][warp][lane_id() / 4][lane_id() % 4] = {sums[t][0], sums[t][1], sums[t][2], sums[t][3]};
       const Output<1> current = output;
       if (first + 2 < TILES) output = output_of_thread(args, tile + first + 2, pass_end), output.read_inputs(args.outputs);
       sync_first<THREADS>();
@@ -183,7 +183,7 @@ KERNEL(vector_product, THREADS + 32, 2) {
       if (current.live) {
         const uint32_t row = current.row % TILE_ROWS, token = current.token;
 #pragma unroll
-        for (int w = 0; w < WARPS; w++) y += (&scratch.partial[threadIdx.x / 128][w][row % 8 * 4 + token / 2].x)[row / 8 * 2 + token % 2];
+        for (int w = 0; w < WARPS; w++) y += (&scratch.partial[threadIdx.x / 128][w][row % 8][token / 2].x)[row / 8 * 2 + token % 2];
         if (LOW_RANK) adapted = scratch.adapted[token][(current.row - first_tile * TILE_ROWS) % (ADAPTED_TILES * TILE_ROWS)];
       }
       current.write(args.outputs, {y}, {adapted}, scratch.token_scale[current.token]);

@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -44,21 +45,18 @@ def _rank(rank: int, settings: Settings, trials: int, scratch: Path) -> None:
     figures = {"wrong sums": float(sum(collectives.exchange(count_disagreements(context, spec.hidden, trials))))}
     residual, delta = torch.zeros(2, 1, spec.hidden, dtype=launcher.dtype, device=device)
 
-    def microseconds(by_peers: bool) -> float:
-        def work() -> None:
-            for _ in range(_IN_A_GRAPH):
-                if not by_peers:
-                    collectives.all_reduce(delta)
-                context.backend.add_norm(residual, Change(delta, partial=by_peers), None, residual)
+    def work(by_peers: bool) -> None:
+        for _ in range(_IN_A_GRAPH):
+            if not by_peers:
+                collectives.all_reduce(delta)
+            context.backend.add_norm(residual, Change(delta, partial=by_peers), None, residual)
 
-        replay = context.backend.capture(work)
-        for _ in range(2):  # The first launch uploads the graph, and brings the ranks into step.
-            began = time.perf_counter()
-            replay()
-            torch.cuda.synchronize()
-        return 1e6 * (time.perf_counter() - began) / _IN_A_GRAPH
-
-    figures |= {"nccl us": microseconds(False), "peer us": microseconds(True)}
+    graphs = {kind: context.backend.capture(partial(work, kind == "peer")) for kind in ("nccl", "peer")}
+    for kind, replay in [*graphs.items()] * 2:  # The first launch uploads a graph, and brings the ranks into step.
+        began = time.perf_counter()
+        replay()
+        torch.cuda.synchronize()
+        figures[f"{kind} us"] = 1e6 * (time.perf_counter() - began) / _IN_A_GRAPH
     if rank == 0:
         (scratch / "figures").write_text(json.dumps(figures))
     collectives.exchange(0)  # No rank's inbox may go while another still writes to it.
