@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from oarlock.core.requests import Request, Sampling
+from oarlock.formats.low_rank import LowRankWeight
 from tests.kernels.rig import Target
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import prompts
@@ -34,8 +35,11 @@ def target(request):
         )
 
 
-def start(folder, target, **settings):
+def start(folder, target, adapter=None, **settings):
     rank = LocalRank(folder, target, **SMALL_STEPS | settings)
+    with rank.context.buffers.on(rank.stream):
+        for slot in range(rank.context.settings.adapter_slots):
+            rank.runner.load_adapter(slot, adapter)
     if target and target.emulated:  # It has no graphs, and would take minutes to compile every shape.
         rank.context.backend.compile_for = lambda work: None
         rank.context.backend.capture = lambda work: work
@@ -100,3 +104,15 @@ def test_lookup_follows_a_repetition_and_changes_nothing(tmp_path, target, monke
         [Request(i, ids, count, few_tokens) for i, ids in enumerate(prompts(*lengths))] for lengths in ([9], [5, 20])
     ]
     assert 0.3 < assert_same_as_plain(write_tiny_llama(tmp_path), target, requests, speculation="always") < 1
+
+
+def test_rows_with_and_without_an_adapter_share_a_round(tmp_path, target):
+    if target and target.emulated:
+        pytest.skip("slow to emulate")
+    shrink, expand = torch.randn(2, 8, 256, generator=torch.Generator().manual_seed(0)) / 8
+    adapter = {"model.layers.1.self_attn.o_proj": LowRankWeight(shrink, expand.T)}
+    requests = [Request(i, prompts(12)[0], 40, SAMPLINGS[0], adapter=name) for i, name in enumerate((0, None))]
+    options = {"speculation": "always", "lora_folder": ".", "adapter": adapter}
+    assert assert_same_as_plain(write_tiny_llama(tmp_path), target, [requests], **options) > 0.4
+    adapted, base = start(tmp_path, target, **options).run(*requests)
+    assert adapted[0] != base[0]

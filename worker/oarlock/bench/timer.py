@@ -13,6 +13,7 @@ from oarlock.client import AsyncClient
 
 _RUNS = 2
 _FIRST_TOKEN_RUNS = 4  # Each is short, and the first ones also wake the GPU up.
+_LONG_PROMPT = 8192
 _ARRIVALS_A_SECOND = 30
 _LOAD_LEAST_TOKENS = 16
 
@@ -41,6 +42,9 @@ class Timer:
             return await self._stall(case)
         if case.kind == "load":
             return await self._load(case)
+        if case.prompt_tokens > _LONG_PROMPT:  # Its own time would vary by more than the steps take.
+            times = await self._stream(case, self._prompt(case.prompt_tokens), LONG)
+            return [Reading("", 1e3 * median(_gaps([times])))]
         long, short = [min([await self._seconds(case, count) for _ in range(_RUNS)]) for count in (LONG, SHORT)]
         return [Reading("", 1e3 * (long - short) / (LONG - SHORT))]
 

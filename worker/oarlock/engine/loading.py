@@ -74,9 +74,10 @@ def load_decoders(
 def add_self_draft(decoder: Decoder, spare: int) -> None:
     """If every rank has reason and room to."""
     context = decoder.context
-    wanted = wants_self_draft(
-        context.settings, decoder.draft_bytes, decoder.step_bytes, decoder.pool.token_bytes, spare
-    )
+    share = sum(each.draft_bytes or each.matrix.step_bytes for each in decoder.projections) / decoder.step_bytes
+    if isinstance(context.backend, ReferenceBackend):
+        share = 1  # It holds every weight in float32.
+    wanted = wants_self_draft(context.settings, decoder.draft_bytes, share, decoder.pool.token_bytes, spare)
     if all(context.collectives.exchange(wanted)):
         decoder.add_drafts()
 

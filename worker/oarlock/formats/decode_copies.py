@@ -15,6 +15,7 @@ from oarlock.formats.weight import concat_rows
 _GROUP = 128
 _DRAFT_GROUP = 64
 DRAFT_BITS = 4 + 32 / _DRAFT_GROUP
+FP8_COPY_BITS = 8 + 16 / _GROUP
 _E4M3_MAX = 448.0
 _LEAST_SCALE = 2.0**-100  # For a group of zeros.
 

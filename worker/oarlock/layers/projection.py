@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock.core.arithmetic import round_up
-from oarlock.formats.decode_copies import DRAFT_BITS, make_copy, make_draft
+from oarlock.formats.decode_copies import DRAFT_BITS, FP8_COPY_BITS, make_copy, make_draft
 from oarlock.formats.dense import DenseWeight
 from oarlock.formats.low_rank import Adapter
 from oarlock.formats.quantized import QuantizedWeight
@@ -49,6 +49,7 @@ class Projection:
         sorted_input: bool = False,
         adaptable: bool = True,
         tokens: int | None = None,
+        fine_draft: bool = False,
     ) -> None:
         """Joins parts of one input and one format.
 
@@ -58,6 +59,7 @@ class Projection:
         self._context = context
         self._parts = [(part.name, part.rows, part.columns) for part in parts]
         self._row_order = row_order
+        self._fine_draft = fine_draft
         self.role = "+".join(part.name.rpartition(".")[2] for part in parts)
 
         weight = concat_rows([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
@@ -89,13 +91,17 @@ class Projection:
 
     @property
     def draft_bytes(self) -> int:
-        """What `add_draft` takes. A 4-bit weight is its own draft."""
-        return 0 if self.matrix.tiled else int(self.matrix.rows * self.matrix.columns * DRAFT_BITS / 8)
+        """What `add_draft` takes. A weight that is already as small is its own draft."""
+        matrix = self.matrix
+        if matrix.packed if self._fine_draft else matrix.tiled:
+            return 0
+        return int(matrix.rows * matrix.columns * (FP8_COPY_BITS if self._fine_draft else DRAFT_BITS) / 8)
 
     def add_draft(self) -> None:
         backend, exact = self._context.backend, self.matrix
         if self.draft_bytes:
-            draft = backend.pack(make_draft(backend.unpack(exact)), None, tokens=0)
+            values = backend.unpack(exact)
+            draft = backend.pack(make_copy(values, "fp8") if self._fine_draft else make_draft(values), None, tokens=0)
             self.draft = replace(draft, bias=exact.bias, order=exact.order, places=exact.places)
 
     def product(self, step: StepShape) -> Product:

@@ -37,7 +37,8 @@ class Head:
         self._softcap = softcap
         self._parts = [Shard(rank, shard.ranks).width(size) for rank in range(shard.ranks)]
         self._stride = round_up(shard.widest(size), PIECE)
-        self.projection = Projection(context, [linear], adaptable=False, tokens=rows)
+        # At 4 bits, the head alone would cause a third of a draft's wrong guesses.
+        self.projection = Projection(context, [linear], adaptable=False, tokens=rows, fine_draft=True)
         for region in (Region.PROJECTED, Region.WORKSPACE):
             context.buffers.reserve(region, torch.float32, shard.ranks, rows, self._stride)
         context.backend.expect_sampling(size)

@@ -10,7 +10,7 @@ from oarlock.core.spec import ModelSpec
 _SCORED_TOKENS = 256  # A step has room for this many rows of logits, however few streams are allowed.
 GPU_RESERVE_BYTES = 1 << 30  # For the CUDA context, graphs, and the libraries' own scratch.
 _CPU_POOL_BYTES = 2 << 30
-_DRAFT_SHARES = (0.2, 0.6)  # Of a step's bytes. Below the first, most of the model is 4-bit or is the CPU's float32.
+_DRAFT_SHARE = 0.6  # Of a step's bytes: a draft that reads more saves too little.
 
 
 def step_limits(settings: Settings, spec: ModelSpec) -> StepLimits:
@@ -39,9 +39,9 @@ def pool_pages(settings: Settings, limits: StepLimits, token_bytes: int, spare: 
     return max(0, min(useful, spare // (token_bytes * PAGE_TOKENS)))
 
 
-def wants_self_draft(settings: Settings, draft_bytes: int, step_bytes: int, token_bytes: int, spare: int) -> bool:
-    """Where a 4-bit copy is much faster to read than the model, and leaves the KV pool ample."""
+def wants_self_draft(settings: Settings, draft_bytes: int, draft_share: float, token_bytes: int, spare: int) -> bool:
+    """Where a draft reads a small share of the model's bytes, and leaves the KV pool ample."""
     if settings.draft or settings.speculation != "auto":
         return not settings.draft and settings.speculation == "always"
     left = spare - max(settings.kv_tokens or 0, settings.max_context or 0) * token_bytes
-    return _DRAFT_SHARES[0] * step_bytes < draft_bytes < min(_DRAFT_SHARES[1] * step_bytes, spare / 4, left)
+    return draft_share < _DRAFT_SHARE and draft_bytes < min(spare / 4, left)
