@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from oarlock.cli.flags import add_settings, read_settings
+from oarlock.cli.flags import add_settings, read_settings, settings_table
+from oarlock.core.errors import StartupError
 from oarlock.core.settings import Settings
 
 
@@ -52,3 +53,32 @@ def test_a_bad_value_is_refused_by_its_flag(line, capsys):
     with pytest.raises(SystemExit):
         parse(line)
     assert f"argument {line.split()[0]}" in capsys.readouterr().err
+
+
+def test_variables_become_settings_and_flags_override_them(monkeypatch):
+    variables = {"GPUS": "2", "PORT": "1", "PREFIX_CACHE": "false", "FP8_KV": "1", "API_KEY": "a, b\r", "DRAFT": ""}
+    for name, text in (variables | {"SPECULATION": "off", "GPU_MEMORY_FRACTION": ".5", "LORA": "x=y"}).items():
+        monkeypatch.setenv(f"OARLOCK_{name}", text)
+    assert parse("--port 2 --no-fp8-kv --lora a=b") == Settings(
+        model="model",
+        gpus=2,
+        port=2,
+        prefix_cache=False,
+        api_key=("a", "b"),
+        speculation="off",
+        gpu_memory_fraction=0.5,
+        lora=("a=b",),
+    )
+
+
+@pytest.mark.parametrize("line", ["GPUS=0", "INSECURE=perhaps", "DEVICE=tpu", "LORA=path", "METRICS_PORT=65536"])
+def test_a_bad_variable_is_named(line, monkeypatch):
+    name, text = f"OARLOCK_{line}".split("=")
+    monkeypatch.setenv(name, text)
+    with pytest.raises(StartupError, match=name):
+        parse("")
+
+
+def test_the_manual_lists_the_settings_as_they_are():
+    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    assert settings_table() in manual, "Replace its table with the output of: python -m oarlock.cli.flags"

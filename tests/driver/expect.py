@@ -1,6 +1,8 @@
 """Assertions about a running server."""
 
 import time
+import urllib.error
+import urllib.request
 from contextlib import contextmanager
 
 import grpc
@@ -28,3 +30,15 @@ def health(address, service="", timeout=10):
         request = health_pb2.HealthCheckRequest(service=service)
         reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=timeout)
     return reply.ServingStatus.Name(reply.status)
+
+
+def http(url, body=None, key=None, tls=None):
+    """The status and text of a GET, or with `body` of a POST."""
+    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls))
+    try:
+        reply = opener.open(urllib.request.Request(url, body, headers), timeout=30)
+    except urllib.error.HTTPError as error:
+        reply = error
+    with reply:
+        return reply.status, reply.read().decode()

@@ -81,7 +81,7 @@ class StandIn(threading.Thread):
             if output.finish:
                 del self.open[output.id]
         self.odometer += 1
-        self.channel.send(Outputs(outputs, used_pages=len(self.open)))
+        self.channel.send(Outputs(outputs, used_pages=len(self.open), running=len(self.open)))
 
     def answer_control(self):
         """An adapter whose weights are b"broken" is refused."""

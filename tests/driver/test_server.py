@@ -14,7 +14,7 @@ from oarlock.api import generation_pb2 as pb
 from oarlock.api import limits
 from oarlock.api.generation_pb2_grpc import GenerationStub
 from oarlock.core.errors import StartupError
-from oarlock.driver import call, service
+from oarlock.driver import call, gate
 from oarlock.driver.fleet import SERVICE_NAME
 from oarlock.driver.server import open_driver
 from tests.driver.expect import eventually, health, status
@@ -146,7 +146,7 @@ def test_a_burst_of_calls_is_served(drive, background):
 
 
 def test_calls_past_the_limit_are_refused(drive, monkeypatch):
-    monkeypatch.setattr(service, "MAX_OPEN_CALLS", 1)
+    monkeypatch.setattr(gate, "MAX_OPEN_CALLS", 1)
     with drive(context=10**6) as (client, replica):
         stream = client.stream("a")
         next(stream)

@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from oarlock.core.settings import Settings
 from oarlock.core.spec import ModelSpec
+from oarlock.driver.access import Access
 from oarlock.driver.model import read_model
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|turn|>"]
@@ -52,4 +53,5 @@ def write_toy(folder, files=None):
 
 def toy_model(folder, files=None, context=4096, **settings):
     spec = ModelSpec(VOCAB_SIZE, 0, (), 0.0, context, False, "bfloat16")
-    return read_model(Settings(model="toy", **{"port": 0} | settings), write_toy(folder, files), spec)
+    chosen = Settings(model="toy", **{"port": 0} | settings)
+    return read_model(chosen, Access(chosen), write_toy(folder, files), spec)

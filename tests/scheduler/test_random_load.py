@@ -67,6 +67,7 @@ def test_any_load_gives_the_outputs_of_sequential_runs_and_leaks_nothing(seed):
     while len(requests) < 25 or not scheduler.idle:
         if len(requests) < 25 and rng.random() < arrival_rate:
             request = random_request(rng, len(requests), context, histories)
+            request = replace(request, client=rng.randrange(1 + seed % 4), priority=rng.choice([0, 0, -2, 5]))
             requests.append(request := continued(rng, request, long_rope_after) if rng.random() < 0.2 else request)
             histories.append(request.token_ids + ([] if request.score else run_alone(request, long_rope_after)[0]))
             scheduler.submit(request)

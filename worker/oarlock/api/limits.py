@@ -8,6 +8,7 @@ MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_OPEN_CALLS = 8192
+MAX_ID_CHARACTERS = 256  # Of a request id or a cache salt.
 MAX_ADAPTERS = 256
 MAX_ADAPTER_NAME_CHARACTERS = 256
 MAX_ADAPTER_BYTES = 4 << 30
@@ -27,6 +28,9 @@ SAMPLING_RANGES = {
     "presence_penalty": BIAS_RANGE,
     "frequency_penalty": BIAS_RANGE,
 }
+
+PRIORITY_RANGE = (-100, 100)
+API_KEY_PATTERN = "[!-~]{1,1024}"  # What a header can carry.
 
 MESSAGE_SIZE_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),

@@ -1,13 +1,17 @@
 import argparse
+import secrets
 import sys
 from contextlib import redirect_stdout, suppress
 
 import grpc
+from msgspec.structs import replace
 
 from oarlock.cli.flags import add_settings, read_settings
+from oarlock.cli.logs import start_logging
 from oarlock.client import AsyncClient, InvalidRequest
 from oarlock.client.requests import GenerateOptions
 from oarlock.core.errors import OarlockError
+from oarlock.core.settings import LOOPBACK
 from oarlock.launch.server import run_server
 
 
@@ -23,10 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = GenerateOptions(max_tokens=args.max_tokens, temperature=args.temperature, seed=args.seed)
-    stdout = sys.stdout
+    stdout, key = sys.stdout, secrets.token_hex()
+    # This server has one caller, whatever the environment says of the machine's usual one.
+    unused = dict.fromkeys(["api_key_file", "tls_cert", "tls_key", "tls_client_ca", "metrics_port"])
+    settings = replace(read_settings(args), host=LOOPBACK, api_key=(key,), **unused)
+    start_logging(settings.log_format)
 
     async def answer(address: str) -> None:
-        async with AsyncClient(address) as client:
+        async with AsyncClient(address, api_key=key) as client:
             if chat := (await client.model_info()).has_chat_template and not args.raw:
                 options["messages"] = [{"role": "user", "content": args.prompt}]
             async for chunk in client.stream(None if chat else args.prompt, **options):
@@ -34,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         with suppress(BrokenPipeError), redirect_stdout(sys.stderr):  # Ray prints its workers' output.
-            run_server(read_settings(args), answer)
+            run_server(settings, answer)
     except (grpc.aio.AioRpcError, InvalidRequest) as error:
         raise OarlockError(error.details()) from error
     return 0

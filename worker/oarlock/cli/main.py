@@ -1,10 +1,10 @@
 import argparse
-import logging
 import os
 import signal
 import sys
 from importlib import import_module
 
+from oarlock.cli.logs import start_logging
 from oarlock.core.errors import OarlockError
 
 # Each module has add_arguments(parser) and run(args) -> int. Only the chosen one is imported.
@@ -21,8 +21,7 @@ _INTERRUPTED = 130
 
 def main() -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Its log only repeats errors that are reported here.
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("oarlock").setLevel(logging.INFO)
+    start_logging("text")
     try:
         usual = signal.signal(signal.SIGINT, signal.SIG_DFL)  # An import can swallow KeyboardInterrupt.
         args = _parse(sys.argv[1:])

@@ -4,6 +4,7 @@ import sys
 from contextlib import redirect_stdout, suppress
 
 from oarlock.cli.flags import add_settings, read_settings
+from oarlock.cli.logs import start_logging
 from oarlock.launch.server import run_server
 
 
@@ -13,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings, stdout = read_settings(args), sys.stdout
+    start_logging(settings.log_format)
 
     async def announce(address: str) -> None:
         print(f"Serving {settings.served_model_name or settings.model} on {address}", file=stdout, flush=True)

@@ -1,25 +1,18 @@
 import argparse
 
-import grpc
-
 from oarlock.api import generation_pb2 as pb
-from oarlock.client import Client
-from oarlock.client.connection import DEFAULT_ADDRESS
-from oarlock.core.errors import OarlockError
+from oarlock.cli.connect import add_connection, connect
 
 _TIMEOUT_SECONDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("address", metavar="HOST:PORT", nargs="?", default=DEFAULT_ADDRESS, help="default: %(default)s")
+    add_connection(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    with Client(args.address) as client:
-        try:
-            status = client.status(timeout=_TIMEOUT_SECONDS)
-        except grpc.RpcError as error:
-            raise OarlockError(f"no Oarlock server answers at {args.address}: {error.details()}") from error
+    with connect(args) as client:
+        status = client.status(timeout=_TIMEOUT_SECONDS)
     for index, replica in enumerate(status.replicas):
         _print_replica(index, replica)
     if status.waiting_requests:

@@ -5,8 +5,7 @@ from typing import Self, Unpack
 import grpc
 
 from oarlock.api import generation_pb2 as pb
-from oarlock.api.generation_pb2_grpc import GenerationStub
-from oarlock.client.connection import CHANNEL_OPTIONS, DEFAULT_ADDRESS
+from oarlock.client.connection import DEFAULT_ADDRESS, ConnectOptions, connect
 from oarlock.client.requests import GenerateOptions, ScoreOptions, build_request
 from oarlock.client.results import Completion, Generation, Score, read_completion, read_generation, read_score
 
@@ -14,10 +13,9 @@ from oarlock.client.results import Completion, Generation, Score, read_completio
 class Client:
     """Threads may share one. A failed call raises a grpc.RpcError; `timeout` is in seconds, for the whole call."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+    def __init__(self, address: str = DEFAULT_ADDRESS, **options: Unpack[ConnectOptions]) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._stub = GenerationStub(self._channel)
+        self._channel, self._stub = connect(grpc, address, options)
 
     def generate(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]

@@ -16,6 +16,8 @@ class ScoreOptions(TypedDict, total=False):
     messages: Sequence[Mapping[str, str]] | None
     logprobs: int | None
     adapter: str | None
+    priority: int | None
+    request_id: str | None
 
 
 class GenerateOptions(ScoreOptions, total=False):
@@ -33,6 +35,7 @@ class GenerateOptions(ScoreOptions, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    cache_salt: str | None
 
 
 class InvalidRequest(grpc.RpcError, ValueError):

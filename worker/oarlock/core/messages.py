@@ -45,6 +45,7 @@ class Outputs(Struct, frozen=True, tag=True):
     used_pages: int  # Held by requests: neither free nor evictable.
     guesses: int = 0  # Since the replica started, as is the next.
     right_guesses: int = 0
+    running: int = 0  # Requests that hold a slot.
 
 
 class AdapterPiece(Struct, frozen=True, tag=True):

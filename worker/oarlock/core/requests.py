@@ -37,6 +37,10 @@ class Request(Struct, frozen=True, tag=True):
     score: bool = False
     adapter: int | None = None  # Each load of an adapter has an id of its own.
     output_ids: list[int] = []  # What another replica has already output. It counts toward max_tokens.
+    cache_salt: bytes = b""  # Only requests with the same one share cached pages.
+    client: int = 0  # Clients take turns.
+    priority: int = 0  # Lower starts sooner.
+    due: float = 0.0  # On the driver's clock, so only for ordering. The driver cancels what is overdue.
 
 
 class Output(Struct, array_like=True):

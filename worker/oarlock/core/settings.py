@@ -8,6 +8,8 @@ from msgspec import Meta, Struct
 LOOPBACK = "127.0.0.1"
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+File = Annotated[str, Meta(min_length=1)]
 Device = Literal["cuda", "cpu"]
 RandomFormat = Literal[
     "bf16", "int4", "int4-zeros", "int4-act-order", "int8", "nf4", "affine4", "affine8",
@@ -19,16 +21,26 @@ Speculation = Literal["auto", "lookup", "always", "off"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """Each field is a flag, with these bounds and this help."""
+    """Each field is a flag and an environment variable, with these bounds and this help."""
 
     model: Annotated[str, Meta(description="a checkpoint's folder, or its name on the Hugging Face hub")]
     gpus: Annotated[Count, Meta(description="the tensor-parallel size; CPU ranks with --device cpu")] = 1
     replicas: Annotated[Count, Meta(description="how many groups of --gpus ranks serve behind this driver")] = 1
     device: Annotated[Device | None, Meta(description="by default cuda, where the machine has a GPU")] = None
     host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = LOOPBACK
-    port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free port")] = 50051
+    port: Annotated[Port, Meta(description="for gRPC; 0 picks a free port")] = 50051
+    metrics_port: Annotated[Port | None, Meta(description="serve Prometheus metrics here, at /metrics")] = None
+    api_key: Annotated[tuple[str, ...], Meta(description="a key that callers must send; repeatable")] = ()
+    api_key_file: Annotated[File | None, Meta(description="a file with one API key a line")] = None
+    tls_cert: Annotated[File | None, Meta(description="the server's certificate chain, in PEM")] = None
+    tls_key: Annotated[File | None, Meta(description="the private key of --tls-cert")] = None
+    tls_client_ca: Annotated[File | None, Meta(description="require client certificates from this authority")] = None
+    insecure: Annotated[bool, Meta(description="let anyone call, on an address that is not loopback")] = False
+    log_format: Annotated[Literal["text", "json"], Meta(description="of the log on stderr")] = "text"
+    log_requests: Annotated[bool, Meta(description="log each call's id, status, sizes and times")] = False
     max_context: Annotated[Count | None, Meta(description="prompt and output tokens; by default the model's")] = None
     max_streams: Annotated[Count, Meta(description="how many requests run at once; the rest queue")] = 256
+    max_queue: Annotated[int, Meta(ge=0, le=8192, description="how many requests may wait; more are refused")] = 4096
     gpu_memory_fraction: Annotated[float, Meta(gt=0, le=1, description="the share of each GPU's memory to use")] = 0.9
     served_model_name: Annotated[str | None, Meta(description="the name in model info; by default MODEL")] = None
     revision: Annotated[str | None, Meta(description="a branch, tag or commit of a hub model")] = None

@@ -1,6 +1,7 @@
 """One call's requests, from submitting them to the last message."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 
 from grpc import StatusCode
@@ -31,6 +32,7 @@ class Call:
         self._tickets: list[Ticket] = []
         self._sendable: dict[Choice, None] = {}  # A set that keeps its order.
         self._wake = asyncio.Event()
+        self._generates = not job.requests[0].score
         self._begun = False
         self._error: CallError | None = None
         self._submit(0)
@@ -57,6 +59,8 @@ class Call:
             return self.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"{excess}: {choice.unread} entries are unsent"))
         choice.add(output)
         if choice.finish:
+            if not index:
+                self._time_tokens()
             self._router.cancel(self._tickets[index])  # After a stop string it is still running.
             self._sendable[choice] = None
             self._wake.set()
@@ -65,6 +69,9 @@ class Call:
             self._pacer.wake_soon(self._wake)
         if not self._begun:
             self._begun = True
+            usage = self._job.usage
+            usage.prompt_tokens, usage.cached_tokens = len(self._job.requests[0].token_ids), output.cached_tokens
+            usage.first_token_at = time.monotonic() if self._generates else None
             self._wake.set()  # The first token waits for no round.
             for other in range(1, len(self._job.requests)):  # Only now can they find the prompt in the prefix cache.
                 if not self._error:
@@ -77,7 +84,13 @@ class Call:
 
     def close(self) -> None:
         while self._tickets:  # They point back here, and a cycle would wait for a full collection.
-            self._router.cancel(self._tickets.pop())
+            self._router.cancel(ticket := self._tickets.pop())
+            self._job.usage.output_tokens += len(ticket.output_ids) if self._generates else 0
+
+    def _time_tokens(self) -> None:
+        usage, gaps = self._job.usage, len(self._tickets[0].output_ids) - 1
+        if usage.first_token_at is not None and gaps:
+            usage.seconds_between_tokens = (time.monotonic() - usage.first_token_at) / gaps
 
     def _submit(self, index: int) -> None:
         request, encoder = self._job.requests[index], self._encoder

@@ -38,7 +38,8 @@ class Choice:
         message.index = self._index
         message.text = "".join(self._pieces)
         message.token_ids.extend(self._token_ids)
-        message.finish_reason = self.finish or ""
+        if self.finish:
+            message.finish_reason, message.matched_stop = self.finish, self._stops.stopped
         message.prompt_tokens = self._prompt_tokens
         message.cached_tokens = self._cached_tokens
         self._message, self._token_ids, self._pieces, self.unread = pb.Completion(), [], [], 0

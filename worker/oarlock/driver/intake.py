@@ -16,6 +16,7 @@ from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS, Request, Sam
 from oarlock.driver.checks import check_count, check_range, check_sampling, check_stops, check_token_ids
 from oarlock.driver.errors import CallError, InvalidArgument
 from oarlock.driver.model import ServedModel
+from oarlock.driver.visit import Usage, Visit
 
 _LONG_TEXT_CHARACTERS = 100_000
 _Prompted = pb.GenerateRequest | pb.ScoreRequest
@@ -25,6 +26,7 @@ _Prompted = pb.GenerateRequest | pb.ScoreRequest
 class Job:
     requests: list[Request]  # One for each choice. The replica gives them their ids.
     stops: list[str]
+    usage: Usage
 
 
 class Intake:
@@ -34,9 +36,8 @@ class Intake:
         self._short_texts = ThreadPoolExecutor(2, "tokenize")
         self._long_texts = ThreadPoolExecutor(1, "tokenize-long")
 
-    async def generation(self, message: pb.GenerateRequest, capacity: int, adapter: int | None) -> Job:
-        """`capacity` is the longest sequence that the replica can hold."""
-        model = self._model
+    async def generation(self, message: pb.GenerateRequest, visit: Visit) -> Job:
+        model, capacity = self._model, visit.capacity
         choices = check_range("n", message.n, 1, limits.MAX_CHOICES) if message.HasField("n") else 1
         if message.HasField("max_tokens") and message.max_tokens < 1:
             raise InvalidArgument(f"max_tokens={message.max_tokens} must be at least 1")
@@ -45,24 +46,23 @@ class Intake:
             raise InvalidArgument("stop needs a tokenizer, and this model has none; use stop_token_ids")
         check_count("stop_token_ids", message.stop_token_ids, limits.MAX_STOP_TOKEN_IDS)
         check_token_ids("stop_token_ids", message.stop_token_ids, model.vocab_size)
-        sampling = self._sampling(message)
+        sampling, cache_salt = self._sampling(message), _cache_salt(visit.caller.tenant, message.cache_salt)
         token_ids = await self._token_ids(message, message.max_tokens or 1, capacity)
 
-        request = Request(
-            id=0,
-            token_ids=token_ids,
+        request = replace(
+            _request(message, visit, token_ids),
             max_tokens=message.max_tokens or capacity - len(token_ids),
             stop_token_ids=frozenset(message.stop_token_ids).union(() if message.ignore_eos else model.eos_ids),
-            adapter=adapter,
+            cache_salt=cache_salt,
         )
         seeds = (_choice_seed(sampling.seed, index) for index in range(choices))
         requests = [replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds]
-        return Job(requests, message.stop[:] or model.defaults.stops)
+        return Job(requests, message.stop[:] or model.defaults.stops, visit.usage)
 
-    async def scoring(self, message: pb.ScoreRequest, capacity: int, adapter: int | None) -> Job:
+    async def scoring(self, message: pb.ScoreRequest, visit: Visit) -> Job:
         sampling = Sampling(logprobs=self._logprobs(message) or 0)
-        token_ids = await self._token_ids(message, 0, capacity)
-        return Job([Request(0, token_ids, sampling=sampling, score=True, adapter=adapter)], [])
+        token_ids = await self._token_ids(message, 0, visit.capacity)
+        return Job([replace(_request(message, visit, token_ids), sampling=sampling, score=True)], [], visit.usage)
 
     def close(self) -> None:
         for threads in (self._short_texts, self._long_texts):
@@ -123,6 +123,24 @@ class Intake:
             raise InvalidArgument(f"{field} has {characters} characters; the limit is {limits.MAX_PROMPT_CHARACTERS}")
         threads = self._long_texts if characters > _LONG_TEXT_CHARACTERS else self._short_texts
         return await asyncio.get_running_loop().run_in_executor(threads, encode)
+
+
+def _request(message: _Prompted, visit: Visit, token_ids: list[int]) -> Request:
+    return Request(
+        id=0,
+        token_ids=token_ids,
+        adapter=visit.adapter,
+        cache_salt=visit.caller.tenant,
+        client=visit.caller.client,
+        priority=check_range("priority", message.priority, *limits.PRIORITY_RANGE),
+        due=visit.due,
+    )
+
+
+def _cache_salt(tenant: bytes, salt: str) -> bytes:
+    if len(salt) > limits.MAX_ID_CHARACTERS:
+        raise InvalidArgument(f"cache_salt has {len(salt)} characters; the limit is {limits.MAX_ID_CHARACTERS}")
+    return hashlib.blake2b(salt.encode(), key=tenant).digest() if salt else tenant
 
 
 def _choice_seed(seed: int, index: int) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from oarlock.core.errors import StartupError
 from oarlock.core.settings import Settings
 from oarlock.core.spec import ModelSpec
+from oarlock.driver.access import Access
 from oarlock.driver.defaults import Defaults, read_defaults
 from oarlock.driver.tokenizer import TextEncoder
 
@@ -13,11 +14,16 @@ from oarlock.driver.tokenizer import TextEncoder
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     settings: Settings
+    access: Access
     folder: Path
     vocab_size: int
     context: int  # As asked for. A replica's KV pool may hold less.
     encoder: TextEncoder | None
     defaults: Defaults
+
+    @property
+    def name(self) -> str:
+        return self.settings.served_model_name or self.settings.model
 
     @property
     def token_limit(self) -> int:
@@ -30,9 +36,9 @@ class ServedModel:
         return self.defaults.eos_ids
 
 
-def read_model(settings: Settings, folder: Path, spec: ModelSpec) -> ServedModel:
+def read_model(settings: Settings, access: Access, folder: Path, spec: ModelSpec) -> ServedModel:
     encoder = TextEncoder(folder, settings.chat_template) if (folder / "tokenizer.json").exists() else None
     if settings.chat_template and not encoder:
         raise StartupError(f"--chat-template needs a tokenizer, and {folder} has no tokenizer.json")
     context = settings.max_context or spec.max_context
-    return ServedModel(settings, folder, spec.vocab_size, context, encoder, read_defaults(folder))
+    return ServedModel(settings, access, folder, spec.vocab_size, context, encoder, read_defaults(folder))

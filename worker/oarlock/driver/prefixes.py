@@ -10,7 +10,8 @@ from oarlock.core.requests import Request
 def page_keys(request: Request) -> list[int]:
     """One for each full page of the prompt, which stands for that page and all before it."""
     pages = zip(*[iter(request.token_ids)] * PAGE_TOKENS, strict=False)
-    return list(accumulate(pages, lambda key, page: hash((key, page)), initial=hash(request.adapter)))[1:]
+    salt = hash((request.adapter, request.cache_salt))
+    return list(accumulate(pages, lambda key, page: hash((key, page)), initial=salt))[1:]
 
 
 class RecentPrefixes:

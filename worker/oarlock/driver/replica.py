@@ -44,7 +44,7 @@ class Replica:
         self._listener, self._control_listener = AsyncListener(self.secret, host), AsyncListener(self.secret, host)
         self.address, self.control_address = self._listener.address, self._control_listener.address
         self.tickets: dict[int, Ticket] = {}
-        self.used_pages = self.guesses = self.right_guesses = 0
+        self.used_pages = self.guesses = self.right_guesses = self.running = 0
         self._settings = settings
         self._channel: AsyncChannel | None = None
         self._controls: list[AsyncChannel] = []
@@ -142,6 +142,7 @@ class Replica:
 
     def _deliver(self, message: Outputs) -> None:
         self.used_pages, self.guesses, self.right_guesses = message.used_pages, message.guesses, message.right_guesses
+        self.running = message.running
         tickets = self.tickets
         for output in message.outputs:
             if ticket := tickets.pop(output.id, None) if output.finish else tickets.get(output.id):

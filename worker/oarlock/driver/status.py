@@ -19,6 +19,7 @@ def _describe_post(post: Post, up: bool) -> pb.ReplicaStatus:
         status.ranks.extend(pb.RankStatus(**asdict(rank)) for rank in replica.ranks)
         if up:
             status.open_requests, status.used_pages = len(replica.tickets), replica.used_pages
+            status.running_requests = min(replica.running, status.open_requests)  # It hears of a cancel later.
             status.guesses, status.right_guesses = replica.guesses, replica.right_guesses
             status.total_pages = replica.ready.kv_tokens // PAGE_TOKENS
     return status

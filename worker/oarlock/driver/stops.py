@@ -8,7 +8,7 @@ class StopFilter:
         self._stops = stops
         self._initials = {stop[0] for stop in stops}
         self.held = ""
-        self.stopped = False
+        self.stopped = ""  # The string that matched.
 
     def feed(self, piece: str) -> str:
         if not self._stops:
@@ -17,9 +17,10 @@ class StopFilter:
         if self._initials.isdisjoint(text):
             return text
         # By where a match ends, so that the result does not depend on how the text was cut into pieces.
-        if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self.held = True, ""
-            return text[: min(matches)[1]]
+        if matches := [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            _, start, self.stopped = min(matches)
+            self.held = ""
+            return text[:start]
         for start, character in enumerate(text):
             if character in self._initials:
                 tail = text[start:]

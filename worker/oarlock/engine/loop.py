@@ -39,7 +39,8 @@ def lead(
         if runner.steps_in_flight == STEPS_IN_FLIGHT or (plan is None and runner.steps_in_flight):
             outputs = scheduler.commit(runner.collect())
         if outputs or scheduler.idle:
-            driver.send(Outputs(outputs, scheduler.used_pages, scheduler.guesses, scheduler.right_guesses))
+            guesses = scheduler.guesses, scheduler.right_guesses
+            driver.send(Outputs(outputs, scheduler.used_pages, *guesses, scheduler.running))
 
 
 def follow(leader: Channel, runner: Runner, control: Control) -> NoReturn:

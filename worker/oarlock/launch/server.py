@@ -20,6 +20,7 @@ from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Settings
 from oarlock.core.sharding import check_rank_count
 from oarlock.core.tasks import race
+from oarlock.driver.access import Access
 from oarlock.driver.model import ServedModel, read_model
 from oarlock.driver.server import open_driver
 from oarlock.launch.cluster import Cluster, embedded_ray, joined_ray
@@ -59,6 +60,8 @@ def tune_collector() -> None:
 
 def check_model(settings: Settings) -> Callable[[], ServedModel]:
     """Finds the checkpoint and makes the quick checks. Returns the slower rest of reading it."""
+    access = Access(settings)
+    settings = replace(settings, api_key=())  # Settings travel to the ranks.
     _check_adapters(settings)
     folder = locate(settings.model, settings.revision)
     spec = read_spec(folder)
@@ -70,7 +73,7 @@ def check_model(settings: Settings) -> Callable[[], ServedModel]:
         check_draft(spec, draft := read_spec(draft_folder))
         check_rank_count(draft, settings.gpus)
         settings = replace(settings, draft=str(draft_folder))
-    return partial(read_model, settings, folder, spec)
+    return partial(read_model, settings, access, folder, spec)
 
 
 async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.Event | None = None) -> None:
@@ -87,7 +90,7 @@ async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.E
 
     async def drain_when_told() -> None:
         await (drain or asyncio.Event()).wait()
-        log.info("Stopping, with %d calls to finish", driver.service.open_calls)
+        log.info("Stopping, with %d calls to finish", driver.gate.open_calls)
         await driver.drain(model.settings.drain_seconds)
 
     async with open_driver(model) as driver:

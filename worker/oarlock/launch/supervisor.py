@@ -47,7 +47,7 @@ async def _run(ranks: RankGroup, post: Post, fleet: Fleet, model: ServedModel, c
     await ranks.place(with_all_replicas=not fleet.opened)
     log.info("Loading %s on %s", model.settings.model, ", ".join(ranks.devices))
     cause = "a rank closed its channel to the driver"
-    shown = post.index == 0 and not fleet.opened
+    shown = post.index == 0 and not fleet.opened and model.settings.log_format == "text"
     with closing(Replica(model.settings, cluster.host)) as replica, closing(ProgressBars(shown)) as bars:
         await ranks.start(model, replica)
         try:

@@ -1,4 +1,4 @@
-"""Continuous batching, first come, first served.
+"""Continuous batching, in the order of a FairQueue.
 
 A step is planned before the one ahead of it is committed. The device runs plans in order, so a slot or page that the
 host frees may go to the very next plan; what an earlier plan still computes for its old owner is dropped at commit.
@@ -26,6 +26,7 @@ from oarlock.core.requests import Output, Request
 from oarlock.scheduler.adapter_slots import AdapterSlots
 from oarlock.scheduler.budget import PrefillBudget
 from oarlock.scheduler.pages import PagePool
+from oarlock.scheduler.queue import FairQueue
 from oarlock.scheduler.sequence import NO_SLOT, Sequence, page_count
 from oarlock.scheduler.speculation import Choice, Speculator
 
@@ -63,11 +64,10 @@ class Scheduler:
         self._free_slots = list(reversed(range(limits.slots)))
         self._decode_rows = [Row(slot, CONTINUE, 1, 1) for slot in range(limits.slots)]
         self._sequences: dict[int, Sequence] = {}
-        # Both in order of admission. A preempted sequence goes to the head of the queue.
-        self._running: list[Sequence] = []
-        self._waiting: deque[Sequence] = deque()
+        self._running: list[Sequence] = []  # In order of admission.
+        self._waiting = FairQueue()
         self._prefilling: Sequence | None = None  # The youngest running one, until its last chunk is planned.
-        self._short_of_pages = False  # Saves matching a long prompt on every step that it waits.
+        self._short_of_pages: Sequence | None = None  # Saves matching a long prompt on every step that it waits.
         self._uncommitted: deque[_Step] = deque()
         self._committed = 0
 
@@ -79,13 +79,13 @@ class Scheduler:
     def used_pages(self) -> int:
         return self._pool.size - self._pool.available
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def submit(self, request: Request) -> None:
         self._sequences[request.id] = sequence = Sequence(request)
-        if request.output_ids:  # Its client is in the middle of a stream.
-            self._waiting.appendleft(sequence)
-            self._short_of_pages = False
-        else:
-            self._waiting.append(sequence)
+        self._waiting.add(sequence, resumed=bool(request.output_ids))
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.get(request_id):
@@ -94,8 +94,10 @@ class Scheduler:
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can be launched until a commit or a new request."""
         plan = StepPlan([], [], [])
+        if not self._free_slots or self._short_of_pages:
+            self._make_room()
         decodes = self._plan_decodes(plan)
-        chunks = self._plan_prefill(plan) if self._prefilling or self._waiting else []
+        chunks = self._plan_prefill(plan) if self._prefilling or self._waiting.head() else []
         if not plan.rows:
             return None
         may_guess = len(plan.rows) == len(decodes) <= ROUND_ROWS
@@ -124,6 +126,13 @@ class Scheduler:
                 if output.finish == "non_finite":
                     self._pool.withdraw(sequence.digests)
         return outputs
+
+    def _make_room(self) -> None:
+        """Preempts the heaviest client's youngest sequence, if a lighter client waits for a slot or for pages."""
+        head = self._waiting.head()
+        blocked = not self._free_slots or head is self._short_of_pages
+        if head and blocked and (client := self._waiting.client_to_yield_to(head)) is not None:
+            self._preempt(next(each for each in reversed(self._running) if each.request.client == client))
 
     def _plan_decodes(self, plan: StepPlan) -> list[Sequence]:
         decodes, outgrown = [], []
@@ -190,7 +199,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         sequence.resume_after = self._committed + len(self._uncommitted)
-        self._waiting.appendleft(sequence)
+        self._waiting.add(sequence, resumed=True)
 
     def _plan_prefill(self, plan: StepPlan) -> list[tuple[Sequence, Row]]:
         budget = PrefillBudget(self._limits, self._context_per_token, len(plan.rows))
@@ -211,10 +220,10 @@ class Scheduler:
         return chunks
 
     def _admit(self, plan: StepPlan, budget: PrefillBudget) -> Sequence | None:
-        """Starts the oldest waiting sequence if it can get a row. Passing over it would starve long prompts."""
-        if not self._waiting or not self._free_slots or self._short_of_pages:
+        """Starts the head of the queue if it can get a row. Passing over it would starve long prompts."""
+        sequence = self._waiting.head()
+        if not sequence or not self._free_slots or sequence is self._short_of_pages:
             return None
-        sequence = self._waiting[0]
         request = sequence.request
         if sequence.resume_after > self._committed:
             return None
@@ -229,12 +238,13 @@ class Scheduler:
         # A spare page for each running sequence, or the newcomer would be preempted as soon as one of them grew.
         pages = self._pool.acquire(cached, total - len(cached), _room(sequence, total), spare=len(self._running))
         if pages is None:
-            self._short_of_pages = True
+            self._short_of_pages = sequence
             return None
         adapter_slot = NO_ADAPTER
         if request.adapter is not None:
             adapter_slot = self._adapter_slots.claim(request.adapter, self._adapters_in_use(), plan)
-        self._running.append(self._waiting.popleft())
+        self._waiting.start(sequence)
+        self._running.append(sequence)
         sequence.slot, sequence.pages, sequence.planned = self._free_slots.pop(), pages, start
         sequence.cached_tokens = start
         plan.admissions.append(
@@ -270,13 +280,14 @@ class Scheduler:
         """Every position before the last committed token was computed by a committed step."""
         if self._prefix_cache and sequence.finite:
             self._pool.publish(sequence.prefix_digests(), sequence.pages)
-        self._short_of_pages = False
+        self._short_of_pages = None
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
         self._pool.release(sequence.pages)
         self._free_slots.append(sequence.slot)
         self._running.remove(sequence)
+        self._waiting.stop(sequence)
         sequence.slot, sequence.pages, sequence.finite = NO_SLOT, [], False
         if sequence is self._prefilling:
             self._prefilling = None
@@ -284,7 +295,6 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         if sequence.slot == NO_SLOT:
             self._waiting.remove(sequence)
-            self._short_of_pages = False
         else:
             self._release(sequence)
         sequence.done = True

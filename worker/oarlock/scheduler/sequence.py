@@ -24,6 +24,7 @@ class Sequence:
         self.end = self.prompt_tokens - 1 + (0 if request.score else request.max_tokens)
         self.reach = self.end  # How many it computes before it ends or needs the long RoPE frequencies.
         self.long_rope = False
+        self.place = (0, 0, 0.0, 0)  # In its client's line, while it waits.
         self.slot = NO_SLOT
         self.pages: list[int] = []
         self.planned = 0  # Positions that the device will have computed after the latest plan, at most.
@@ -48,7 +49,8 @@ class Sequence:
 
     def prefix_digests(self) -> list[bytes]:
         """One for each full page before the last token, which stands for that page and all before it."""
-        salt = f"{self.request.adapter} {self.long_rope}"  # Either changes the keys of the same tokens.
+        # The adapter and the frequencies change the keys of the same tokens.
+        salt = f"{self.request.adapter} {self.long_rope} {self.request.cache_salt.hex()}"
         start, stop = len(self.digests) * PAGE_TOKENS, (len(self.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
         tokens = array("I", self.tokens[start:stop])
         digest = self.digests[-1] if self.digests else sha256(salt.encode()).digest()
