@@ -51,7 +51,7 @@ def write_toy(folder, files=None):
     return folder
 
 
-def toy_model(folder, files=None, context=4096, **settings):
-    spec = ModelSpec(VOCAB_SIZE, 0, (), 0.0, context, False, "bfloat16")
+def toy_model(folder, files=None, context=4096, vocab_size=VOCAB_SIZE, **settings):
+    spec = ModelSpec(vocab_size, 0, (), 0.0, context, False, "bfloat16")
     chosen = Settings(model="toy", **{"port": 0} | settings)
     return read_model(chosen, Access(chosen), write_toy(folder, files), spec)

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from oarlock.cli.flags import add_settings, read_settings
 from oarlock.cli.logs import start_logging
+from oarlock.cli.sampling import add_sampling, read_sampling
 from oarlock.client import AsyncClient, InvalidRequest
-from oarlock.client.requests import GenerateOptions
 from oarlock.core.errors import OarlockError
 from oarlock.core.settings import LOOPBACK
 from oarlock.launch.server import run_server
@@ -20,16 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(port=0, max_streams=1, drain_seconds=0.0)
     parser.add_argument("prompt", metavar="PROMPT", help="a user's message, where the model has a chat template")
     parser.add_argument("--raw", action="store_true", help="continue PROMPT as it is, without the chat template")
-    parser.add_argument("--max-tokens", type=int, help="by default, up to the end of the context")
-    parser.add_argument("--temperature", type=float, help="0 is greedy; by default the model's")
-    parser.add_argument("--seed", type=int, help="by default a random one")
+    add_sampling(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    options = GenerateOptions(max_tokens=args.max_tokens, temperature=args.temperature, seed=args.seed)
+    options = read_sampling(args)
     stdout, key = sys.stdout, secrets.token_hex()
     # This server has one caller, whatever the environment says of the machine's usual one.
-    unused = dict.fromkeys(["api_key_file", "tls_cert", "tls_key", "tls_client_ca", "metrics_port"])
+    unused = dict.fromkeys(["api_key_file", "tls_cert", "tls_key", "tls_client_ca", "metrics_port", "openai_port"])
     settings = replace(read_settings(args), host=LOOPBACK, api_key=(key,), **unused)
     start_logging(settings.log_format)
 

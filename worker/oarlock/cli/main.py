@@ -11,6 +11,7 @@ from oarlock.core.errors import OarlockError
 _COMMANDS = {
     "serve": ("oarlock.cli.serve", "Serve a model over gRPC."),
     "generate": ("oarlock.cli.generate", "Start a server, stream one answer and stop."),
+    "chat": ("oarlock.cli.chat", "Chat with a running server, and see its speed."),
     "plan": ("oarlock.cli.plan", "Show the kernels and memory that a model would get, without a GPU."),
     "status": ("oarlock.cli.status", "Show a server's replicas, ranks, memory and load."),
     "host": ("oarlock.cli.host", "Start or join a Ray cluster, and stay in it until stopped."),

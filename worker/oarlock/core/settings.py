@@ -29,6 +29,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     device: Annotated[Device | None, Meta(description="by default cuda, where the machine has a GPU")] = None
     host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = LOOPBACK
     port: Annotated[Port, Meta(description="for gRPC; 0 picks a free port")] = 50051
+    openai_port: Annotated[Port | None, Meta(description="serve the OpenAI API here, at /v1")] = None
+    tool_call_parser: Annotated[str | None, Meta(description="how the OpenAI port reads tool calls, such as qwen")] = (
+        None
+    )
     metrics_port: Annotated[Port | None, Meta(description="serve Prometheus metrics here, at /metrics")] = None
     api_key: Annotated[tuple[str, ...], Meta(description="a key that callers must send; repeatable")] = ()
     api_key_file: Annotated[File | None, Meta(description="a file with one API key a line")] = None

@@ -48,6 +48,10 @@ class Fleet:
         self._refusal: str | None = "the model is loading"
         self._all_up = asyncio.Event()
 
+    @property
+    def serving(self) -> bool:
+        return bool(self.router.replicas) and not self._refusal
+
     def require_open(self) -> Ready:
         """What the smallest replica can hold. Calls are taken while every replica is being rebuilt, and wait."""
         if self._refusal:
@@ -91,6 +95,6 @@ class Fleet:
             await self.report_health()
 
     async def report_health(self) -> None:
-        serving = self.router.replicas and not self._refusal
+        state = HealthCheckResponse.SERVING if self.serving else HealthCheckResponse.NOT_SERVING
         for name in (health.OVERALL_HEALTH, SERVICE_NAME):
-            await self.health.set(name, HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING)
+            await self.health.set(name, state)

@@ -7,7 +7,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from grpc import StatusCode
 
@@ -36,12 +36,12 @@ class Gate:
         self._fleet = fleet
         self._quota = Quota(settings)
 
-    async def authenticate(self, context: Any) -> None:
+    async def authenticate(self, context: Any) -> Caller:
         """For calls that are answered in any state of the server."""
         try:
-            self._identify(context)
+            return self._identify(context)
         except CallError as error:
-            await context.abort(error.code, str(error))
+            await refuse(context, error)
 
     @asynccontextmanager
     async def admit(
@@ -73,7 +73,7 @@ class Gate:
             code = StatusCode.OK
         except CallError as error:
             code = error.code
-            await context.abort(code, str(error)[:_MAX_STATUS_CHARACTERS])
+            await refuse(context, error)
         except asyncio.CancelledError:
             code = StatusCode.CANCELLED
             raise
@@ -91,6 +91,11 @@ class Gate:
         chain = context.auth_context().get("x509_pem_cert") if self._access.tls else None
         certificate = ssl.PEM_cert_to_DER_cert(chain[0].decode()) if chain else b""
         return self._access.identify(context.peer(), authorization, certificate)
+
+
+async def refuse(context: Any, error: CallError) -> NoReturn:
+    """gRPC's abort raises, with the error as the call's status."""
+    raise await context.abort(error.code, str(error)[:_MAX_STATUS_CHARACTERS])
 
 
 def _log_call(method: str, request_id: str, code: StatusCode, began: float, usage: Usage) -> None:

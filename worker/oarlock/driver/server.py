@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
@@ -31,6 +32,7 @@ class Driver:
     metrics_url: str | None
     fleet: Fleet
     gate: Gate
+    service: GenerationService
 
     async def drain(self, seconds: float) -> None:
         """Refuses new calls, and waits up to `seconds` for the open ones."""
@@ -53,6 +55,11 @@ async def open_driver(model: ServedModel) -> AsyncIterator[Driver]:
     add_GenerationServicer_to_server(service, server)
     health_pb2_grpc.add_HealthServicer_to_server(fleet.health, server)
     names = [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    if find_spec("smg_grpc_proto"):  # Our own service does without vLLM's stubs.
+        from oarlock.driver.vllm import service as vllm
+
+        vllm.VllmService(model, fleet, gate, service).add_to(server)
+        names.append(vllm.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     await fleet.report_health()
     await server.start()
@@ -62,7 +69,7 @@ async def open_driver(model: ServedModel) -> AsyncIterator[Driver]:
             if settings.metrics_port is not None:
                 metrics_url = await ports.enter_async_context(_open_metrics(model, settings.metrics_port, fleet, gate))
                 log.info("Metrics are at %s/metrics", metrics_url)
-            yield Driver(address, metrics_url, fleet, gate)
+            yield Driver(address, metrics_url, fleet, gate, service)
         finally:
             await fleet.refuse_calls()
             fleet.router.fail_waiting(CallError(grpc.StatusCode.UNAVAILABLE, "the model has stopped"))

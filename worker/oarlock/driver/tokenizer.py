@@ -45,10 +45,11 @@ class TextEncoder:
         """Takes (role, content) pairs. Only the template writes special tokens, BOS included."""
         if self.template is None:
             raise InvalidArgument("messages need a chat template, and this model has none; see --chat-template")
-        plain = [{"role": self._as_text(role), "content": self._as_text(content)} for role, content in messages]
+        plain = [{"role": self.as_text(role), "content": self.as_text(content)} for role, content in messages]
         return self._encode("messages", self.template.render(plain, open_reply), context, add_special_tokens=False)
 
-    def _as_text(self, text: str) -> str:
+    def as_text(self, text: str) -> str:
+        """Marks it so that `tokenizer` finds no special token in it."""
         text = text.replace(_BREAK, _BREAK[0] + " " + _BREAK[1])
         for token in self._special.values():
             special = token.content

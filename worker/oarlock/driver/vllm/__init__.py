@@ -1,0 +1,1 @@
+"""vLLM's gRPC service, as an adapter over our own."""

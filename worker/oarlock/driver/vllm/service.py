@@ -1,0 +1,112 @@
+"""The methods of vllm.grpc.engine.VllmEngine. Those not named here answer UNIMPLEMENTED."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import grpc
+from smg_grpc_proto import vllm_engine_pb2 as vllm
+from smg_grpc_proto import vllm_engine_pb2_grpc
+
+from oarlock.core.plan import PAGE_TOKENS
+from oarlock.driver.access import Caller
+from oarlock.driver.call import Call
+from oarlock.driver.errors import CallError
+from oarlock.driver.fleet import Fleet
+from oarlock.driver.gate import Gate, refuse
+from oarlock.driver.model import ServedModel
+from oarlock.driver.passes import Pass, Passes
+from oarlock.driver.service import GenerationService, places
+from oarlock.driver.vllm.messages import Responses, model_info, read_request
+from oarlock.driver.vllm.tokenizer_files import archive_chunks, pack_tokenizer
+
+SERVICE_NAME: str = vllm.DESCRIPTOR.services_by_name["VllmEngine"].full_name
+
+_GATEWAY = Caller(b"", 0)
+
+
+class VllmService(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
+    """With `passes` it serves our own gateway, which can send no key: there, only a pass buys a generation."""
+
+    def __init__(
+        self, model: ServedModel, fleet: Fleet, gate: Gate, generation: GenerationService, passes: Passes | None = None
+    ) -> None:
+        self._model = model
+        self._fleet = fleet
+        self._gate = gate
+        self._generation = generation
+        self._passes = passes
+        self._known_caller = _GATEWAY if passes else None
+        self._began = time.monotonic()
+        self._calls: dict[tuple[bytes, str], set[Call]] = {}  # By tenant and request id, so none aborts another's.
+        self._archive: asyncio.Task[bytes] | None = None
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(self, server)
+
+    async def Generate(self, request: Any, context: Any) -> None:
+        held = await self._find_pass(request.request_id, context)
+        extras, choices = held.extras, places(request.sampling_params.n)
+        async with self._gate.admit(
+            context, "vllm.Generate", choices, extras.adapter, extras.request_id or request.request_id, held.caller
+        ) as visit:
+            message, responses = read_request(request), Responses(request.stream)
+            message.MergeFrom(extras)
+            call = await self._generation.start(message, visit, request.stream)
+            with closing(call), self._abortable((self._known_caller or visit.caller).tenant, request.request_id, call):
+                async for completion in call.completions():
+                    for response in responses.of(completion):
+                        await context.write(response)
+
+    async def Abort(self, request: Any, context: Any) -> Any:
+        caller = self._known_caller or await self._gate.authenticate(context)
+        for request_id in request.request_ids:
+            for call in self._calls.get((caller.tenant, request_id), ()):
+                call.fail(CallError(grpc.StatusCode.CANCELLED, "the request was aborted"))
+        return vllm.AbortResponse()
+
+    async def HealthCheck(self, request: Any, context: Any) -> Any:
+        return vllm.HealthCheckResponse(healthy=self._fleet.serving)
+
+    async def GetModelInfo(self, request: Any, context: Any) -> Any:
+        async with self._gate.admit(context, "vllm.GetModelInfo", caller=self._known_caller) as visit:
+            return model_info(self._model, visit.capacity)
+
+    async def GetServerInfo(self, request: Any, context: Any) -> Any:
+        async with self._gate.admit(context, "vllm.GetServerInfo", caller=self._known_caller):
+            settings = self._model.settings
+            return vllm.GetServerInfoResponse(
+                active_requests=sum(len(replica.tickets) for replica in self._fleet.router.replicas),
+                uptime_seconds=time.monotonic() - self._began,
+                server_type="oarlock",
+                block_size=PAGE_TOKENS,
+                max_num_seqs=settings.max_streams * settings.replicas,
+            )
+
+    async def GetTokenizer(self, request: Any, context: Any) -> None:
+        async with self._gate.admit(context, "vllm.GetTokenizer", caller=self._known_caller):
+            if not self._model.encoder:
+                raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "this model has no tokenizer")
+            self._archive = self._archive or asyncio.create_task(asyncio.to_thread(pack_tokenizer, self._model))
+            for chunk in archive_chunks(await asyncio.shield(self._archive)):
+                await context.write(chunk)
+
+    async def _find_pass(self, request_id: str, context: Any) -> Pass:
+        if not self._passes:
+            return Pass()
+        if held := self._passes.find(request_id):
+            return held
+        await refuse(context, CallError(grpc.StatusCode.UNAUTHENTICATED, "this port serves only the OpenAI port"))
+
+    @contextmanager
+    def _abortable(self, tenant: bytes, request_id: str, call: Call) -> Iterator[None]:
+        calls = self._calls.setdefault((tenant, request_id), set())
+        calls.add(call)
+        try:
+            yield
+        finally:
+            calls.remove(call)
+            if not calls:
+                del self._calls[tenant, request_id]
