@@ -69,14 +69,14 @@ def test_zero_means_unset_except_for_temperature_and_seed(engine):
     assert [each.sampling for each in replica.requests] == expected
 
 
-def test_what_cannot_be_honoured_is_refused(engine):
+def test_what_cannot_be_honoured_is_refused(engine, caplog):
     with engine() as (stub, replica):
         for field, value in [("regex", "a+"), ("min_tokens", 2), ("prompt_logprobs", 0), ("max_tokens", 2**32 - 1)]:
             with status("INVALID_ARGUMENT", field):
                 list(stub.Generate(request(**{field: value})))
         with status("UNIMPLEMENTED"):
             stub.Embed(vllm.EmbedRequest())
-    assert not replica.requests
+    assert not replica.requests and not caplog.records
 
 
 def test_keys_are_needed_and_a_tenant_aborts_only_its_own(engine):

@@ -9,6 +9,8 @@ import psutil
 import pytest
 from tokenizers import Tokenizer
 
+from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tests.cli.process import is_running, serving
 from tests.driver.expect import eventually, http, status
 from tests.driver.stand_in import StandIn, driver_before
 from tests.driver.toy import toy_model
@@ -26,7 +28,10 @@ def served(host, smol_folder, tmp_path_factory):
     files = {name: (smol_folder / name).read_text() for name in ("tokenizer.json", "tokenizer_config.json")}
     tokenizer = Tokenizer.from_str(files["tokenizer.json"])
     settings = {"api_key": ("one", "two"), "tool_call_parser": "qwen", "max_streams": 4, "max_queue": 0}
-    model = toy_model(tmp_path_factory.mktemp("model"), files, 10**6, tokenizer.get_vocab_size(), **settings)
+    folder = tmp_path_factory.mktemp("model")
+    files |= {ADAPTER_CONFIG: {}, ADAPTER_WEIGHTS: "weights"}
+    settings["lora"] = (f"tuned={folder}",)
+    model = toy_model(folder, files, 10**6, tokenizer.get_vocab_size(), **settings)
     state = SimpleNamespace(answer="", tokenizer=tokenizer)
 
     def script(request):
@@ -50,7 +55,7 @@ def served(host, smol_folder, tmp_path_factory):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_chat_and_completions_whole_and_streamed(served):
     served.answer, client = "Ahoy there, sailor.<|im_end|>", served.client()
-    assert [model.id for model in client.models.list()] == ["toy"]
+    assert [model.id for model in client.models.list()] == ["toy", "tuned"]
     reply = client.chat.completions.create(**HELLO, n=2, logprobs=True, top_logprobs=2)
     assert [(each.message.content, each.finish_reason) for each in reply.choices] == [
         ("Ahoy there, sailor.", "stop")
@@ -85,6 +90,13 @@ def test_tenants_salts_and_priorities_pass_the_gateway(served):
     first, other, salted, urgent = served.replica.requests[-4:]
     assert len({first.cache_salt, other.cache_salt, salted.cache_salt}) == 3
     assert (urgent.cache_salt, urgent.priority) == (first.cache_salt, -4)
+
+
+def test_an_adapter_is_a_model(served):
+    served.answer = "<|im_end|>"
+    served.client().chat.completions.create(**HELLO | {"model": "tuned"}, logit_bias={"5": 2})
+    request = served.replica.requests[-1]
+    assert (served.replica.adapters[request.adapter], request.sampling.logit_bias) == (b"weights", {5: 2.0})
 
 
 def test_bad_requests_are_refused_with_their_cause(served):
@@ -128,3 +140,13 @@ def test_no_port_is_a_way_round_the_key(served):
     with grpc.insecure_channel(f"127.0.0.1:{worker_port}") as channel, status("UNAUTHENTICATED"):
         list(vllm_engine_pb2_grpc.VllmEngineStub(channel).Generate(vllm_engine_pb2.GenerateRequest(text="Hello")))
     assert len(served.replica.requests) == before
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("victim", ["driver", "gateway"])
+def test_the_driver_and_the_gateway_end_together(smol_folder, victim):
+    with serving(smol_folder, "--openai-port=0", "--kv-tokens=512", "--max-streams=1") as (server, _, children):
+        [gateway] = [child for child in children if is_running(child) and "smg" in " ".join(child.cmdline())]
+        (server if victim == "driver" else gateway).kill()
+        assert server.wait(30) == (-9 if victim == "driver" else 1)
+        eventually(lambda: not any(map(is_running, children)), seconds=30)

@@ -63,7 +63,7 @@ async def serve_openai(model: ServedModel, driver: Driver, port: int, use: Calla
         await worker.start()
         stack.push_async_callback(worker.stop, None)
         url, arguments = _arguments(model.settings, worker_address, key)
-        process = stack.enter_context(_gateway_process(arguments))
+        process = stack.enter_context(_gateway_process(arguments, folder))
         headers = {"authorization": f"Bearer {key}"}
         session = ClientSession(url, headers=headers, connector=TCPConnector(limit=0), timeout=ClientTimeout())
         await stack.enter_async_context(session)
@@ -88,8 +88,8 @@ def _arguments(settings: Settings, worker_address: str, key: str) -> tuple[str, 
 
 
 @contextmanager
-def _gateway_process(arguments: list[str]) -> Iterator["subprocess.Popen[str]"]:
-    command = [sys.executable, "-P", "-m", "oarlock.launch.gateway_process"]
+def _gateway_process(arguments: list[str], folder: Path) -> Iterator["subprocess.Popen[str]"]:
+    command = [sys.executable, "-P", "-m", "oarlock.launch.gateway_process", str(folder)]
     # Its stdout has a banner, and a log that may quote requests. In its own session, it outlasts Ctrl-C and the drain.
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True

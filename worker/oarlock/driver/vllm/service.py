@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 from smg_grpc_proto import vllm_engine_pb2 as vllm
-from smg_grpc_proto import vllm_engine_pb2_grpc
 
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.driver.access import Caller
@@ -22,12 +22,13 @@ from oarlock.driver.service import GenerationService, places
 from oarlock.driver.vllm.messages import Responses, model_info, read_request
 from oarlock.driver.vllm.tokenizer_files import archive_chunks, pack_tokenizer
 
-SERVICE_NAME: str = vllm.DESCRIPTOR.services_by_name["VllmEngine"].full_name
+_SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
+SERVICE_NAME: str = _SERVICE.full_name
 
 _GATEWAY = Caller(b"", 0)
 
 
-class VllmService(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc]
+class VllmService:
     """With `passes` it serves our own gateway, which can send no key: there, only a pass buys a generation."""
 
     def __init__(
@@ -44,7 +45,18 @@ class VllmService(vllm_engine_pb2_grpc.VllmEngineServicer):  # type: ignore[misc
         self._archive: asyncio.Task[bytes] | None = None
 
     def add_to(self, server: grpc.aio.Server) -> None:
-        vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(self, server)
+        """Not through the generated base class, which logs a traceback whenever a gateway polls a missing method."""
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+        for method in _SERVICE.methods:
+            if answer := getattr(self, method.name, None):
+                kind = (
+                    grpc.unary_stream_rpc_method_handler
+                    if method.server_streaming
+                    else grpc.unary_unary_rpc_method_handler
+                )
+                request, reply = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+                handlers[method.name] = kind(answer, request.FromString, reply.SerializeToString)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
     async def Generate(self, request: Any, context: Any) -> None:
         held = await self._find_pass(request.request_id, context)
