@@ -24,9 +24,10 @@ def served(arguments: Sequence[str], cache: Path) -> Iterator[tuple[str, float]]
         "--speculation=off",
         *arguments,
     ]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OARLOCK_")}  # Settings.
     began = time.perf_counter()
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | {"XDG_CACHE_HOME": str(cache)}
+        command, stdout=subprocess.PIPE, text=True, env=environment | {"XDG_CACHE_HOME": str(cache)}
     ) as server:
         try:
             if not (server.stdout and (announcement := server.stdout.readline())):
