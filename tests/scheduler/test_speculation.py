@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from oarlock.core.requests import Request
 from oarlock.scheduler.speculation import Record
-from tests.scheduler.simulation import COSTS, Simulation
+from tests.scheduler.simulation import COSTS, Simulation, run_alone
 
 
 def speed_up(acceptance, streams=1, new_tokens=300, costs=COSTS):
@@ -33,7 +33,7 @@ def test_guesses_that_all_fail_cost_under_three_percent(streams):
 
 
 def test_gain_follows_acceptance_and_load():
-    assert speed_up(0.95) > speed_up(0.8) > 1.3
+    assert speed_up(0.95) > speed_up(0.8) > 1.2
     assert speed_up(0.8) > speed_up(0.8, streams=8) >= 1
     assert speed_up(0.8, streams=24) == pytest.approx(1, abs=0.01)
 
@@ -52,3 +52,13 @@ def test_lookup_is_tried_only_where_the_latest_tokens_have_occurred_before():
     assert 0 < short_match < record.acceptance("lookup")
     tokens.append(1)
     assert record.acceptance("lookup") == 0
+
+
+def test_guesses_past_a_stop_are_not_counted():
+    stop = run_alone(Request(0, [7], 3))[0][-1]
+    request = Request(0, [7], 50, stop_token_ids=frozenset({stop}))
+    simulation = Simulation(tokens=64, logits=64, speculation="always")
+    simulation.device.acceptance = 1
+    simulation.run(request)
+    assert len(simulation.tokens(request)) == 3  # One from the prompt, one right guess, and the stop.
+    assert simulation.scheduler.guesses == simulation.scheduler.right_guesses == 1

@@ -25,5 +25,8 @@ def logprobs_of(model, token_ids, count):
 def assert_logprobs_agree(model, token_ids, logprobs, exact):
     """`logprobs` are those of the last of `token_ids`."""
     assert_close_to(
-        logprobs, logprobs_of(model, token_ids, len(logprobs)), exact, deep=model.config.num_hidden_layers > 20
+        logprobs,
+        logprobs_of(model, token_ids, len(logprobs)),
+        exact,
+        deep=model.config.get_text_config().num_hidden_layers > 20,
     )

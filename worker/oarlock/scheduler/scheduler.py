@@ -175,12 +175,12 @@ class Scheduler:
             self._speculator.learn(choice, sequence.record, count, right)
             if sequence.done:
                 continue
-            self.guesses += min(right + 1, count)
-            self.right_guesses += right
             for entry in range(first, first + right + 1):
                 outputs.append(sequence.add_token(result, entry))
-                if outputs[-1].finish:
+                if outputs[-1].finish:  # Later guesses count neither way.
                     break
+                self.guesses += entry - first < count
+                self.right_guesses += entry - first < right
         return outputs
 
     def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:
