@@ -160,7 +160,9 @@ def test_calls_past_the_limit_are_refused(drive, monkeypatch):
 @pytest.mark.full
 def test_a_client_may_ping_through_a_long_silence(drive):
     def late(request):
-        time.sleep(90)
+        until = time.monotonic() + 90
+        while time.monotonic() < until:
+            yield None  # Steps go on, as in a long prefill.
         yield 5
 
     pings = [("grpc.keepalive_time_ms", 10_000), ("grpc.http2.max_pings_without_data", 0)]
