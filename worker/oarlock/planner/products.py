@@ -5,7 +5,7 @@ from collections.abc import Set
 from oarlock.kernels.operands import VECTOR_TOKENS, Matrix, ProductKernel
 from oarlock.kernels.state import Purpose, StepShape
 
-_COPY_TOKENS = 128  # Beyond this, arithmetic bounds a product, and a smaller weight saves nothing.
+_COPY_TOKENS = 128  # Beyond this, arithmetic bounds a product, and a smaller weight saves little.
 _FP8_TOKENS = 160  # From here, FP8 tensor cores repay the pass that rounds the activations.
 _VECTOR_PASSES_TOKENS = 3 * VECTOR_TOKENS  # Without the matrix kernel: beyond this, unpacking for cuBLAS is cheaper.
 
