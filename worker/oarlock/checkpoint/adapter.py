@@ -1,7 +1,7 @@
 """Reads the two files of a PEFT LoRA adapter."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 import safetensors.torch
@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from oarlock.checkpoint.fields import parse, unsupported
-from oarlock.checkpoint.names import is_unused, module_names, stored_module
+from oarlock.checkpoint.names import is_unused, module_names, projection_shapes, stored_module
 from oarlock.core.errors import CheckpointError
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Count
@@ -56,7 +56,7 @@ def read_adapter(config: Mapping[str, Any], weights: bytes, spec: ModelSpec, max
     scaling, tensors = _read_config(config), _read_tensors(weights)
     modules, unread = module_names(tensors), set(tensors)
     adapter = {}
-    for name, outputs, inputs in _projections(spec):
+    for name, outputs, inputs in projection_shapes(spec):
         if (stored := stored_module(spec, name, modules.__contains__)) is None:
             continue
         rank, scale = scaling.rank_and_scale(stored.name)
@@ -100,25 +100,6 @@ def _by_pattern(patterns: Mapping[str, T], module: str, default: T) -> T:
         except re.error as error:
             raise CheckpointError(f"{ADAPTER_CONFIG}: the pattern {pattern!r} is not valid: {error.msg}") from error
     return default
-
-
-def _projections(spec: ModelSpec) -> Iterator[tuple[str, int, int]]:
-    """The name, outputs and inputs of each projection that the model has."""
-    for index, layer in enumerate(spec.layers):
-        heads, hidden, intermediate = layer.attention, spec.hidden, layer.mlp.intermediate
-        shapes = {
-            "self_attn.q_proj": (heads.query_heads * heads.key_dim, hidden),
-            "self_attn.o_proj": (hidden, heads.query_heads * heads.value_dim),
-            "mlp.gate_proj": (intermediate, hidden),
-            "mlp.up_proj": (intermediate, hidden),
-            "mlp.down_proj": (hidden, intermediate),
-        }
-        if heads.kv_layer is None:
-            shapes["self_attn.k_proj"] = (heads.kv_heads * heads.key_dim, hidden)
-            if not heads.keys_as_values:
-                shapes["self_attn.v_proj"] = (heads.kv_heads * heads.value_dim, hidden)
-        for name, shape in shapes.items():
-            yield f"model.layers.{index}.{name}", *shape
 
 
 def _scaled(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, int], scale: float) -> Tensor:

@@ -1,7 +1,7 @@
 """Maps the names that the decoder asks for, those of a transformers text model, to the names in a checkpoint."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -52,6 +52,25 @@ def setting_of(module: str, by_name: Mapping[str, T]) -> T | None:
 
 def is_embedding(module: str) -> bool:
     return "embed_tokens" in module
+
+
+def projection_shapes(spec: ModelSpec) -> Iterator[tuple[str, int, int]]:
+    """The name, outputs and inputs of each projection that the model has."""
+    for index, layer in enumerate(spec.layers):
+        heads, hidden, intermediate = layer.attention, spec.hidden, layer.mlp.intermediate
+        shapes = {
+            "self_attn.q_proj": (heads.query_heads * heads.key_dim, hidden),
+            "self_attn.o_proj": (hidden, heads.query_heads * heads.value_dim),
+            "mlp.gate_proj": (intermediate, hidden),
+            "mlp.up_proj": (intermediate, hidden),
+            "mlp.down_proj": (hidden, intermediate),
+        }
+        if heads.kv_layer is None:
+            shapes["self_attn.k_proj"] = (heads.kv_heads * heads.key_dim, hidden)
+            if not heads.keys_as_values:
+                shapes["self_attn.v_proj"] = (heads.kv_heads * heads.value_dim, hidden)
+        for name, shape in shapes.items():
+            yield f"model.layers.{index}.{name}", *shape
 
 
 def stored_module(spec: ModelSpec, name: str, exists: Callable[[str], bool]) -> StoredModule | None:

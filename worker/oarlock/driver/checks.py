@@ -21,6 +21,11 @@ def check_count(field: str, values: Sized, limit: int) -> None:
         raise InvalidArgument(f"{field} has {len(values)} entries; the limit is {limit}")
 
 
+def check_id(field: str, text: str) -> None:
+    if len(text) > limits.MAX_ID_CHARACTERS:
+        raise InvalidArgument(f"{field} has {len(text)} characters; the limit is {limits.MAX_ID_CHARACTERS}")
+
+
 def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
     for extreme in (min(token_ids, default=0), max(token_ids, default=0)):
         if not 0 <= extreme < vocab_size:

@@ -14,7 +14,8 @@ from grpc import StatusCode
 from oarlock.api.limits import MAX_ID_CHARACTERS, MAX_OPEN_CALLS
 from oarlock.core.settings import Settings
 from oarlock.driver.access import Access, Caller
-from oarlock.driver.errors import CallError, InvalidArgument
+from oarlock.driver.checks import check_id
+from oarlock.driver.errors import CallError
 from oarlock.driver.fleet import Fleet
 from oarlock.driver.quota import Quota
 from oarlock.driver.visit import Usage, Visit
@@ -58,8 +59,7 @@ class Gate:
         self.open_calls += 1
         try:
             caller = caller or self._identify(context)
-            if len(request_id) > MAX_ID_CHARACTERS:
-                raise InvalidArgument(f"request_id has {len(request_id)} characters; the limit is {MAX_ID_CHARACTERS}")
+            check_id("request_id", request_id)
             if self.open_calls > MAX_OPEN_CALLS:
                 raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the server has {MAX_OPEN_CALLS} calls open")
             capacity = self._fleet.require_open().max_context

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from oarlock.api import generation_pb2 as pb
 from oarlock.api import limits
 from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS, Request, Sampling
-from oarlock.driver.checks import check_count, check_range, check_sampling, check_stops, check_token_ids
+from oarlock.driver.checks import check_count, check_id, check_range, check_sampling, check_stops, check_token_ids
 from oarlock.driver.errors import CallError, InvalidArgument
 from oarlock.driver.model import ServedModel
 from oarlock.driver.visit import Usage, Visit
@@ -138,8 +138,7 @@ def _request(message: _Prompted, visit: Visit, token_ids: list[int]) -> Request:
 
 
 def _cache_salt(tenant: bytes, salt: str) -> bytes:
-    if len(salt) > limits.MAX_ID_CHARACTERS:
-        raise InvalidArgument(f"cache_salt has {len(salt)} characters; the limit is {limits.MAX_ID_CHARACTERS}")
+    check_id("cache_salt", salt)
     return hashlib.blake2b(salt.encode(), key=tenant).digest() if salt else tenant
 
 

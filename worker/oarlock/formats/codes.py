@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 E2M1 = tuple(sign * value for sign in (1.0, -1.0) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 _QUANTILES = [NormalDist().inv_cdf(0.5 + 0.4677083 * step / (8 if step > 0 else 7)) for step in range(-7, 9)]
 NF4 = tuple(quantile / _QUANTILES[-1] for quantile in _QUANTILES)
+E4M3_MAX = torch.finfo(torch.float8_e4m3fn).max
 _BLOCK_ELEMENTS = 2**24
 
 
@@ -34,6 +35,11 @@ def unpack(stream: Tensor, bits: int) -> Tensor:
             code |= octets[..., byte + 1] << 8 - shift
         codes.append(code & 2**bits - 1)
     return torch.stack(codes, dim=-1).flatten(1)
+
+
+def to_e4m3(values: Tensor) -> Tensor:
+    """Saturates, where a plain conversion would give NaN."""
+    return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
 
 
 def row_blocks(matrix: Tensor) -> tuple[Tensor, ...]:

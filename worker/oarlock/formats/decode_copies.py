@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from oarlock.core.settings import DecodeCopy
-from oarlock.formats.codes import pack, row_blocks
+from oarlock.formats.codes import E4M3_MAX, pack, row_blocks, to_e4m3
 from oarlock.formats.corrected import CorrectedWeight
 from oarlock.formats.quantized import Code, QuantizedWeight
 from oarlock.formats.weight import concat_rows
@@ -16,7 +16,6 @@ _GROUP = 128
 _DRAFT_GROUP = 64
 DRAFT_BITS = 4 + 32 / _DRAFT_GROUP
 FP8_COPY_BITS = 8 + 16 / _GROUP
-_E4M3_MAX = 448.0
 _LEAST_SCALE = 2.0**-100  # For a group of zeros.
 
 
@@ -50,14 +49,14 @@ def _affine_int4(values: Tensor) -> QuantizedWeight:
 def _block_fp8(values: Tensor) -> QuantizedWeight:
     columns, groups = values.shape[1], _grouped(values)
     scales = _fp8_scales(groups).bfloat16()
-    codes = _e4m3(groups / scales).view(torch.uint8).flatten(1)[:, :columns]
+    codes = to_e4m3(groups / scales).view(torch.uint8).flatten(1)[:, :columns]
     return QuantizedWeight(Code.E4M3, codes, columns, scales[..., 0], _GROUP)
 
 
 def _corrected_fp8(values: Tensor) -> tuple[QuantizedWeight, QuantizedWeight]:
     scales = _fp8_scales(values)
     scaled = values / scales
-    rounded = _e4m3(scaled)
+    rounded = to_e4m3(scaled)
     base = QuantizedWeight(Code.E4M3, rounded.view(torch.uint8), values.shape[1], row_scales=scales[:, 0])
     return base, replace(_int4(scaled - rounded.float()), row_scales=base.row_scales)
 
@@ -77,8 +76,4 @@ def _grouped(values: Tensor, group: int = _GROUP) -> Tensor:
 
 
 def _fp8_scales(values: Tensor) -> Tensor:
-    return (values.abs().amax(-1, keepdim=True) / _E4M3_MAX).clamp(min=_LEAST_SCALE)
-
-
-def _e4m3(values: Tensor) -> Tensor:
-    return values.clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
+    return (values.abs().amax(-1, keepdim=True) / E4M3_MAX).clamp(min=_LEAST_SCALE)

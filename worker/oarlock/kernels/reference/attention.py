@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from oarlock.core.plan import PAGE_TOKENS
+from oarlock.formats.codes import to_e4m3
 from oarlock.kernels.operands import Heads, KvPages, Qkv
 from oarlock.kernels.state import ANGLE_ROW, ASIDE, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
 
@@ -15,11 +16,6 @@ _QUERIES_AT_ONCE = 256  # Bounds the memory that scores take.
 
 def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], gain, eps)
-
-
-def to_e4m3(x: Tensor) -> Tensor:
-    largest = torch.finfo(torch.float8_e4m3fn).max
-    return x.clamp(-largest, largest).to(torch.float8_e4m3fn)
 
 
 def pool_indices(state: DeviceState, slot: int, positions: Tensor) -> Tensor:

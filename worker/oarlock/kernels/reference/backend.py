@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from oarlock.core.arithmetic import round_up
 from oarlock.core.spec import Activation
+from oarlock.formats.codes import E4M3_MAX, to_e4m3
 from oarlock.formats.corrected import CorrectedWeight
 from oarlock.formats.quantized import Fp8Activations, QuantizedWeight
 from oarlock.formats.weight import Weight
@@ -24,7 +25,7 @@ from oarlock.kernels.operands import (
     Qkv,
 )
 from oarlock.kernels.reference import steps
-from oarlock.kernels.reference.attention import attend, rms_norm, to_e4m3
+from oarlock.kernels.reference.attention import attend, rms_norm
 from oarlock.kernels.reference.sampling import elect_row, nominate_row, sample_row
 from oarlock.kernels.state import ADAPTER, ID, DeviceState, Purpose, StepShape
 
@@ -147,7 +148,7 @@ def _capped(logits: Tensor, softcap: float | None) -> Tensor:
 
 def _rounded(x: Tensor, activations: Fp8Activations) -> Tensor:
     groups = x.unflatten(1, (-1, 128 if activations.scaling == "group" else x.shape[1]))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-12) / torch.finfo(torch.float8_e4m3fn).max
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-12) / E4M3_MAX
     if activations.scaling == "static":
         scales = torch.full_like(scales, activations.scale)
     return to_e4m3(groups * scales.reciprocal()).float().mul(scales).flatten(1)
