@@ -19,6 +19,7 @@ from oarlock.engine.peers import connect_peers, count_disagreements
 from oarlock.kernels.cuda.gpu import Gpu
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.operands import Change
+from oarlock.launch.transport import transport_environment
 
 _IN_A_GRAPH = 50
 
@@ -32,9 +33,7 @@ def measure_all_reduce(settings: Settings, trials: int) -> dict[str, float]:
 
 
 def _rank(rank: int, settings: Settings, trials: int, scratch: Path) -> None:
-    os.environ.update(NCCL_SOCKET_IFNAME="=lo", NCCL_IB_DISABLE="1")
-    if settings.share_gpu:
-        os.environ["NCCL_HOSTID"] = f"rank{rank}"
+    os.environ.update(transport_environment(rank, settings.share_gpu))
     spec, device = read_spec(Path(settings.model)), torch.device("cuda", 0 if settings.share_gpu else rank)
     torch.cuda.set_device(device)
     collectives = Collectives(Shard(rank, settings.gpus), device, str(scratch / "store"))
@@ -60,3 +59,4 @@ def _rank(rank: int, settings: Settings, trials: int, scratch: Path) -> None:
     if rank == 0:
         (scratch / "figures").write_text(json.dumps(figures))
     collectives.exchange(0)  # No rank's inbox may go while another still writes to it.
+    os._exit(0)  # NCCL's teardown can wait for ever on a graph that captured it, or on a peer that has left.

@@ -13,6 +13,7 @@ from oarlock.core.errors import OarlockError, StartupError
 from oarlock.core.settings import LOOPBACK, RankConfig, StoreSocket
 from oarlock.engine.control import Control
 from oarlock.launch.failure import Evidence, Failure, raised
+from oarlock.launch.transport import transport_environment
 
 
 class Seat(NamedTuple):
@@ -53,18 +54,10 @@ class Rank:
 
 
 def _environment(config: RankConfig, neighbours: int) -> dict[str, str]:
-    settings, spans_hosts = config.settings, config.leader_host != LOOPBACK
-    interface = _interface(settings.interface) if spans_hosts else "lo"
-    environment = {
-        "OMP_NUM_THREADS": str(config.threads or max(len(os.sched_getaffinity(0)) // neighbours, 1)),
-        "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": f"={interface}",  # Without the sign, a name is a prefix.
-    }
-    if not spans_hosts:
-        environment["NCCL_IB_DISABLE"] = "1"
-    if settings.share_gpu:
-        environment["NCCL_HOSTID"] = f"rank{config.rank}"  # NCCL refuses two ranks on one GPU of one host.
-    return environment
+    settings = config.settings
+    interface = _interface(settings.interface) if config.leader_host != LOOPBACK else None
+    threads = config.threads or max(len(os.sched_getaffinity(0)) // neighbours, 1)
+    return {"OMP_NUM_THREADS": str(threads)} | transport_environment(config.rank, settings.share_gpu, interface)
 
 
 def _interface(named: str | None) -> str:
