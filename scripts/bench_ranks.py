@@ -1,8 +1,13 @@
-"""Sweeps rank counts and replicas over the GPUs that it finds. Prints a table, and writes it as JSON and as a plot."""
+"""Sweeps rank counts and replicas over the GPUs that it finds. Prints a table, and writes it as JSON and as a plot.
+
+Flags that are not listed here go to `oarlock serve`.
+"""
 
 import argparse
 import json
+import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -22,19 +27,21 @@ from oarlock.launch.cluster import joined_ray
 Row = dict[str, str | int | float]
 
 
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+def parse() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter, allow_abbrev=False
+    )
     parser.add_argument("--shape", choices=SHAPES, default="70b")
     parser.add_argument("--format", default="int4", help="as for --random-weights")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4, 8])
-    parser.add_argument("--replicas", type=int, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument("--replicas", type=int, nargs="+", default=[2, 4, 8], help="besides 1")
     parser.add_argument("--streams", type=int, default=64, help="on each replica, for the throughput")
     parser.add_argument("--trials", type=int, default=2000, help="of the all-reduce's stress test")
     parser.add_argument("--latency", type=float, default=20, help="microseconds of an all-reduce, for projections")
     parser.add_argument("--ray-address", help="of a running cluster; the hosts must share the folder of --out")
     parser.add_argument("--share-gpu", action="store_true", help="run every rank on one GPU, which only tests them")
     parser.add_argument("--out", type=Path, default=Path("ranks"), help="gets the suffixes .json and .svg")
-    return parser.parse_args()
+    return parser.parse_known_args()
 
 
 def count_gpus(args: argparse.Namespace) -> int:
@@ -55,29 +62,28 @@ async def time_server(address: str, streams: int) -> Row:
     return {"step ms": step.value, "tokens/s": rate.value}
 
 
-def sweep(args: argparse.Namespace, folder: Path) -> list[Row]:
-    gpus, rows = count_gpus(args), []
+def sweep(args: argparse.Namespace, serve_flags: list[str], folder: Path) -> Iterator[Row]:
+    gpus = count_gpus(args)
     flags = [str(folder), f"--random-weights={args.format}"]
     flags += [f"--ray-address={args.ray_address}"] * bool(args.ray_address)
     flags += ["--share-gpu", f"--kv-tokens={512 * args.streams}"] * args.share_gpu
-    for ranks in args.ranks:
+    for ranks in sorted(args.ranks):
         options = {"max_streams": 1, "step_tokens": 128, "speculation": "off", "share_gpu": args.share_gpu}
         settings = Settings(model=str(folder), gpus=ranks, random_weights=args.format, **options)
         if ranks > gpus:
             collectives = 2 * SHAPES[args.shape]["num_hidden_layers"] + 2
             step = shard_step_milliseconds(settings, folder) + collectives * args.latency / 1e3
             torch.cuda.empty_cache()
-            rows.append({"kind": "projection", "ranks": ranks, "replicas": 1, "step ms": step})
+            yield {"kind": "projection", "ranks": ranks, "replicas": 1, "step ms": step}
             continue
         one_host = ranks > 1 and (args.share_gpu or ranks <= torch.cuda.device_count())
         latencies = measure_all_reduce(settings, args.trials) if one_host else {}
         for kind in ("nccl", "peer") if one_host else ("nccl",):
-            for replicas in (count for count in args.replicas if count * ranks <= gpus):
+            for replicas in (count for count in sorted({1, *args.replicas}) if count * ranks <= gpus):
                 sizes = [f"--gpus={ranks}", f"--replicas={replicas}", f"--all-reduce={kind}"]
-                with served([*flags, *sizes], folder) as (address, _):
+                with served([*flags, *sizes, *serve_flags], folder) as (address, _):
                     figures = uvloop.run(time_server(address, args.streams * replicas))
-                rows.append({"kind": kind, "ranks": ranks, "replicas": replicas, **figures, **latencies})
-    return rows
+                yield {"kind": kind, "ranks": ranks, "replicas": replicas, **figures, **latencies}
 
 
 def add_efficiencies(rows: list[Row]) -> None:
@@ -107,11 +113,17 @@ def report(rows: list[Row], args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    args = parse()
-    with tempfile.TemporaryDirectory(dir=args.out.resolve().parent) as scratch:
-        rows = sweep(args, write_shape(args.shape, Path(scratch)))
-    add_efficiencies(rows)
-    report(rows, args)
+    args, serve_flags = parse()
+    rows: list[Row] = []
+    try:
+        with tempfile.TemporaryDirectory(dir=args.out.resolve().parent) as scratch:
+            for row in sweep(args, serve_flags, write_shape(args.shape, Path(scratch))):
+                print(row, file=sys.stderr)
+                rows.append(row)
+    finally:
+        if rows:  # A sweep that fails keeps what it has measured.
+            add_efficiencies(rows)
+            report(rows, args)
 
 
 if __name__ == "__main__":
