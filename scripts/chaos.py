@@ -10,8 +10,6 @@ import os
 import random
 import signal
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -22,6 +20,7 @@ import psutil
 
 from oarlock import AsyncClient
 from oarlock.api.generation_pb2 import ReplicaStatus
+from oarlock.bench.server import launched
 from oarlock.core.tasks import race
 
 KINDS = ("kill", "exception", "stop", "hang")  # A stop freezes the process, and a hang only its steps.
@@ -152,16 +151,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()
     path = os.pathsep.join(filter(None, [str(Path(__file__).resolve().with_name("faults")), os.getenv("PYTHONPATH")]))
-    command = [sys.executable, "-m", "oarlock", "serve", args.model, "--port=0", *flags]
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"PYTHONPATH": path, "OARLOCK_FAULTS": folder}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
-            try:
-                if not (announcement := server.stdout.readline()):
-                    sys.exit("the server did not start")
-                asyncio.run(run(announcement.split()[-1], Path(folder), args))
-            finally:
-                server.send_signal(signal.SIGINT)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        launched([args.model, *flags], os.environ | {"PYTHONPATH": path, "OARLOCK_FAULTS": folder}) as (address, _),
+    ):
+        asyncio.run(run(address, Path(folder), args))
 
 
 if __name__ == "__main__":

@@ -8,22 +8,20 @@ import asyncio
 import random
 import statistics
 import sys
-import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import aclosing
-from pathlib import Path
 
 import grpc
 import psutil
 
 from oarlock import AsyncClient
 from oarlock.api.generation_pb2 import ModelInfo
-from oarlock.bench.server import served
+from oarlock.bench.server import launched
 
 Status = grpc.StatusCode
 SAMPLES = 40
-GROWTH_BYTES = 16 << 20  # For one process, from the run's second quarter to its last. The first warms caches.
+GROWTH_BYTES = {"host": 16 << 20, "GPU": 0}  # From the run's second quarter to its last. The first warms caches.
 PATIENCE_SECONDS = 300
 WORDS = ("the", " boat", " naïve", " 船", " 🚣", "\n", "{{ x }}", "%s", " 42", "<|im_end|>")
 SAMPLING = {
@@ -136,30 +134,44 @@ def require(condition: bool, complaint: str) -> None:
         raise RuntimeError(complaint)
 
 
-async def watch_memory(processes: dict[str, psutil.Process], seconds: float) -> dict[str, list[int]]:
-    samples = {name: [] for name in processes}
+async def watch_memory(client: AsyncClient, driver: int, seconds: float) -> dict[tuple[str, str], list[int]]:
+    """By process and kind of memory."""
+    samples = defaultdict(list)
     for _ in range(SAMPLES):
         await asyncio.sleep(seconds / SAMPLES)
-        for name, process in processes.items():
-            samples[name].append(process.memory_info().rss)
+        samples["the driver", "host"].append(psutil.Process(driver).memory_info().rss)
+        for index, replica in enumerate((await client.status()).replicas):
+            require(not replica.restarts, f"replica {index} was restarted: {replica.last_failure}")
+            for rank in replica.ranks:
+                name = f"replica {index} rank {rank.rank}"
+                samples[name, "host"].append(psutil.Process(rank.pid).memory_info().rss)
+                if rank.device != "cpu":
+                    samples[name, "GPU"].append(rank.used_bytes)
     return samples
 
 
-async def soak(address: str, args: argparse.Namespace) -> None:
+def report_memory(memory: dict[tuple[str, str], list[int]]) -> list[str]:
+    """Returns what grew."""
+    grown, quarter = [], SAMPLES // 4
+    for (name, kind), samples in memory.items():
+        quarters = [statistics.median(samples[start : start + quarter]) for start in range(0, SAMPLES, quarter)]
+        print(f"{name}, {kind} memory: {', '.join(f'{size / 2**20:.1f}' for size in quarters)} MiB by quarter")
+        if quarters[3] - quarters[1] > GROWTH_BYTES[kind]:
+            grown.append(f"the {kind} memory of {name} grew")
+    return grown
+
+
+async def soak(address: str, driver: int, args: argparse.Namespace) -> None:
     seconds, outcomes = 60 * args.minutes, Counter()
     async with AsyncClient(address) as client:
         info = await client.model_info()
-        [driver] = psutil.Process().children()
-        processes = {"driver": driver}
-        for index, replica in enumerate((await client.status()).replicas):
-            processes |= {f"replica {index} rank {each.rank}": psutil.Process(each.pid) for each in replica.ranks}
 
         async def use(seed: str) -> None:
             async with AsyncClient(address) as own:
                 await User(own, info, seed, outcomes).run(time.monotonic() + seconds)
 
         users = (use(f"{args.seed} {each}") for each in range(args.clients))
-        memory, *_ = await asyncio.gather(watch_memory(processes, seconds), *users)
+        memory, *_ = await asyncio.gather(watch_memory(client, driver, seconds), *users)
         async with asyncio.timeout(PATIENCE_SECONDS):
             while any(each.used_pages or each.open_requests for each in (await client.status()).replicas):
                 await asyncio.sleep(0.1)
@@ -167,13 +179,8 @@ async def soak(address: str, args: argparse.Namespace) -> None:
 
     for (kind, status), count in sorted(outcomes.items()):
         print(f"{kind:<10}{status:<20}{count}")
-    growth, quarter = {}, SAMPLES // 4
-    for name, samples in memory.items():
-        quarters = [statistics.median(samples[start : start + quarter]) for start in range(0, SAMPLES, quarter)]
-        print(f"{name}: {', '.join(f'{size / 2**20:.1f}' for size in quarters)} MiB by quarter")
-        growth[name] = quarters[3] - quarters[1]
-    if max(growth.values()) > GROWTH_BYTES:
-        sys.exit(f"the memory of the {max(growth, key=growth.get)} grew")
+    if grown := report_memory(memory):
+        sys.exit("; ".join(grown))
     print(f"{outcomes.total()} calls, no wrong status, every page free, memory flat")
 
 
@@ -184,11 +191,8 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        served([args.model, "--prefix-cache", "--speculation=auto", *flags], Path(cache)) as (address, _),
-    ):
-        asyncio.run(soak(address, args))
+    with launched([args.model, *flags]) as (address, driver):
+        asyncio.run(soak(address, driver, args))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,26 +12,23 @@ from oarlock.core.errors import OarlockError
 
 
 @contextmanager
-def served(arguments: Sequence[str], cache: Path) -> Iterator[tuple[str, float]]:
-    """Yields the server's address, and the seconds from the start of its process until it was ready."""
-    command = [
-        sys.executable,
-        "-m",
-        "oarlock",
-        "serve",
-        "--port=0",
-        "--no-prefix-cache",
-        "--speculation=off",
-        *arguments,
-    ]
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("OARLOCK_")}  # Settings.
-    began = time.perf_counter()
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=environment | {"XDG_CACHE_HOME": str(cache)}
-    ) as server:
+def launched(arguments: Sequence[str], environment: Mapping[str, str] | None = None) -> Iterator[tuple[str, int]]:
+    """Yields the server's address and its process id, once it is ready."""
+    command = [sys.executable, "-m", "oarlock", "serve", "--port=0", *arguments]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             if not (server.stdout and (announcement := server.stdout.readline())):
                 raise OarlockError("the server did not start")
-            yield announcement.split()[-1], time.perf_counter() - began
+            yield announcement.split()[-1], server.pid
         finally:
             server.terminate()
+
+
+@contextmanager
+def served(arguments: Sequence[str], cache: Path) -> Iterator[tuple[str, float]]:
+    """For timing, so it skips no work unless told to. Yields the address, and the seconds that the start took."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("OARLOCK_")}  # Settings.
+    environment["XDG_CACHE_HOME"] = str(cache)
+    began = time.perf_counter()
+    with launched(["--no-prefix-cache", "--speculation=off", *arguments], environment) as (address, _):
+        yield address, time.perf_counter() - began

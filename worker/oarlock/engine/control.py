@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
 from msgspec.structs import replace
 
 from oarlock.comm.channel import Channel, ChannelClosed
@@ -35,7 +36,8 @@ class Control:
             threading.Thread(target=job, daemon=True).start()
 
     def report_memory(self, used_bytes: int, total_bytes: int) -> None:
-        self._status = replace(self._status, used_bytes=used_bytes, total_bytes=total_bytes)
+        """Later pulses add what this rank takes from now on. Other processes on its device do not move them."""
+        self._status = replace(self._status, used_bytes=used_bytes - self._own_bytes(), total_bytes=total_bytes)
         self._send_pulse()
 
     def close(self) -> None:
@@ -48,7 +50,16 @@ class Control:
     def _send_pulse(self) -> None:
         # A step on a CPU may take minutes, so there any computing counts. Waiting for a stuck GPU computes too.
         odometer = time.clock_gettime_ns(self._step_clock) if self._config.device == "cpu" else self.steps
-        self._send(Pulse(self._status, odometer))
+        if (status := self._status).total_bytes:
+            status = replace(status, used_bytes=status.used_bytes + self._own_bytes())
+        self._send(Pulse(status, odometer))
+
+    def _own_bytes(self) -> int:
+        if self._config.device == "cpu":
+            return psutil.Process().memory_info().rss
+        import torch
+
+        return torch.cuda.memory_reserved(self._config.device)  # No CUDA call, so a stuck GPU cannot stop the pulses.
 
     def _send_pulses(self) -> None:
         with suppress(ChannelClosed):
