@@ -53,9 +53,22 @@ template <class Visit> __device__ void each_piece(const Args& args, Visit visit)
     if (const int at = 8 * (piece * THREADS + threadIdx.x); at < args.hidden) visit(piece, at);
 }
 
-__device__ void norm(const Args& args, Pieces& values, const float* gain, float eps) {
+// Few gains are loaded before the previous kernel has ended. Many would not fit in registers, and wait in L2.
+class Gains {
+ public:
+  __device__ Gains(const Args& args, const float* gain) : gain(gain) {
+    if (gain) each_piece(args, [&](int, int at) { PIECES == 1 ? void(early = Floats::load(gain + at)) : prefetch(gain + at); });
+  }
+  __device__ Floats operator[](int at) const { return PIECES == 1 ? early : Floats::load(gain + at); }
+
+ private:
+  const float* gain;
+  Floats early = {};
+};
+
+__device__ void norm(const Args& args, Pieces& values, const Gains& gain, float eps) {
   Pieces gains = {};
-  each_piece(args, [&](int piece, int at) { gains[piece] = Floats::load(gain + at); });
+  each_piece(args, [&](int piece, int at) { gains[piece] = gain[at]; });
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < 8 * PIECES; i++) squares += values[i / 8][i % 8] * values[i / 8][i % 8];
@@ -66,11 +79,8 @@ __device__ void norm(const Args& args, Pieces& values, const float* gain, float 
 
 SMALL_KERNEL(add_norm, THREADS) {
   if (RELEASES) release_next_kernel();
-  if (blockIdx.x == 0)
-    each_piece(args, [&](int, int at) {
-      if (args.gain) prefetch(args.gain + at);
-      if (args.delta_gain) prefetch(args.delta_gain + at);
-    });
+  const bool works = blockIdx.x < args.tokens;
+  const Gains delta_gain(args, works && NORMS_DELTA ? args.delta_gain : nullptr), gain(args, works ? args.gain : nullptr);
   await_previous_kernel();
 
   for (int64_t token = blockIdx.x; token < args.tokens; token += gridDim.x) {
@@ -88,7 +98,7 @@ SMALL_KERNEL(add_norm, THREADS) {
     } else {
       each_piece(args, [&](int piece, int at) { values[piece] = delta_piece(args, row + at); });
     }
-    if (args.delta_gain) norm(args, values, args.delta_gain, args.delta_eps);
+    if (NORMS_DELTA) norm(args, values, delta_gain, args.delta_eps);
     each_piece(args, [&](int piece, int at) {
 #pragma unroll
       for (int i = 0; i < 8; i++) values[piece][i] = (residual[piece][i] + values[piece][i]) * args.residual_scale;
@@ -98,7 +108,7 @@ SMALL_KERNEL(add_norm, THREADS) {
       for (int i = 0; i < 8; i++) values[piece][i] = sum[i];
     });
     if (!args.gain) continue;
-    norm(args, values, args.gain, args.eps);
+    norm(args, values, gain, args.eps);
     each_piece(args, [&](int piece, int at) { Elements<8>::from(values[piece].values).place(args.out + row, at, args.places); });
   }
 }

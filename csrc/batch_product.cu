@@ -1,30 +1,38 @@
-// batch_product: vector_product's sums, bit for bit, for 9 to 32 tokens. finish_product makes the outputs.
+// batch_product: vector_product's sums, bit for bit, for 9 to 32 tokens.
 //
 // With so many tokens, reading x again for every few rows would cost more than reading W. So here the warps have
 // different rows and share x, and a short matrix is spread over the SMs by its columns.
-// Shapes:  x [tokens, columns]; partials [SPLIT ? strands : 1, tokens, 16 * tiles].
+// Shapes:  x [tokens, columns]; partials [strands, tokens, 16 * tiles].
+// Output:  see outputs.cuh. With SPLIT it is the partials instead, for finish_product.
 // Launch:  half of each SM. A block takes *items* in turn: one of `groups` runs of tiles, TILES to a warp, and with
 //          SPLIT only one strand of it.
 // Order:   as in vector_product.
+#include "outputs.cuh"
 #include "tile_boxes.cuh"
 
 struct Args {
   Boxed x;
   TileBoxes boxes;
   Weights weights;
+  Outputs outputs;
   float* partials;
   int groups;
 };
 
 constexpr int TOKENS = 8 * OCTETS, BOXES = Decoder::SPAN / 64, X_BYTES = BOXES * TOKENS * BOX_ROW_BYTES, X_SLOTS = 3;
-using Slot = TileSlot<WARPS * TILES>;
-constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(SharedTable) - 1280) / Slot::BYTES);
+using WeightSlot = TileSlot<WARPS * TILES>;
+struct Scratch {
+  SharedTable table;
+  Run<float, 4> turned[SPLIT ? 1 : WARPS][32];
+  float token_scales[TOKENS];
+};
+constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(Scratch) - 1280) / WeightSlot::BYTES);
 using ActivationRing = Ring<X_SLOTS, X_BYTES, WARPS>;
-using WeightRing = Ring<WEIGHT_SLOTS, Slot::BYTES, WARPS>;
+using WeightRing = Ring<WEIGHT_SLOTS, WeightSlot::BYTES, WARPS>;
 struct Shared {
   ActivationRing::Storage activations;
   alignas(1024) WeightRing::Storage weights;
-  SharedTable table;
+  Scratch scratch;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -55,7 +63,7 @@ struct Cursor {
 __device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
   if (at.done()) return;
   ring.limit_in_flight<Decoder::IN_FLIGHT_BYTES>();
-  Slot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
+  WeightSlot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
   at.advance();
 }
 
@@ -85,7 +93,7 @@ __device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, 
   for (int chunk = 0; chunk < CHUNKS; chunk++) {
     Operands a[TILES];
 #pragma unroll
-    for (int t = 0; t < TILES; t++) Decoder::decode<false>(Slot::span(slot, warp * TILES + t, table), chunk, a[t]);
+    for (int t = 0; t < TILES; t++) Decoder::decode<false>(WeightSlot::span(slot, warp * TILES + t, table), chunk, a[t]);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
       const auto x = Elements<8>::load(boxes + 8 * octet * BOX_ROW_BYTES + boxes_offset<TOKENS>(token_of(lane_id() / 4), 4 * chunk + lane_id() % 4));
@@ -95,15 +103,49 @@ __device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, 
   }
 }
 
-__device__ void store(const Args& args, const Cursor& at, const Sums& sums, int warp) {
+__device__ void store_partials(const Args& args, const Cursor& at, const Sums& sums, int warp) {
   const int width = ceil_div(args.weights.rows, TILE_ROWS) * TILE_ROWS, first_token = token_of(lane_id() % 4 * 2);
-  float* first = args.partials + int64_t((SPLIT ? at.strand() * args.x.rows : 0) + first_token) * width +
+  float* first = args.partials + int64_t(at.strand() * args.x.rows + first_token) * width +
                  (at.first_tile + warp * TILES) * TILE_ROWS + lane_id() / 4;
 #pragma unroll
   for (int i = 0; i < 4 * OCTETS * TILES; i++) {
     const int t = i / 4 / OCTETS, octet = i / 4 % OCTETS, token = 8 * octet + token_of(i % 2);
     if (warp * TILES + t < at.tiles && first_token + token < args.x.rows)
       first[token * width + t * TILE_ROWS + i % 4 / 2 * 8] = sums[t][octet][i % 4];
+  }
+}
+
+__device__ void find_token_scales(const Outputs& outputs, Scratch& scratch, int warp) {
+  float scales[ceil_div(TOKENS, WARPS)];
+  token_scales(outputs, warp, WARPS, scales);
+#pragma unroll
+  for (int i = 0; i < ceil_div(TOKENS, WARPS); i++)
+    if (warp + i * WARPS < TOKENS) scratch.token_scales[warp + i * WARPS] = scales[i];
+  sync_first<32 * WARPS>();
+}
+
+// Each octet is turned in shared memory, so that a lane gets four rows of one token.
+__device__ void write_outputs(const Outputs& outputs, const Cursor& at, const Sums& sums, Scratch& scratch, int warp) {
+  float* turned = scratch.turned[warp][0].values;
+#pragma unroll
+  for (int t = 0; t < TILES; t++) {
+    const int tile = warp * TILES + t;
+    Output<4> all[OCTETS];
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+      all[octet] = {outputs, 8u * octet + lane_id() / 4, (at.first_tile + tile) * TILE_ROWS + lane_id() % 4 * 4u, tile < at.tiles};
+      all[octet].read_inputs(outputs);
+    }
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+      const Output<4>& output = all[octet];
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; i++) turned[token_of(lane_id() % 4 * 2 + i % 2) * TILE_ROWS + lane_id() / 4 + i / 2 * 8] = sums[t][octet][i];
+      __syncwarp();
+      output.write(outputs, scratch.turned[warp][lane_id()], output.adapted(outputs, Adapter::of(outputs.low_rank, output.token, LOW_RANK && output.live)),
+                   scratch.token_scales[output.token]);
+    }
   }
 }
 
@@ -115,23 +157,26 @@ KERNEL(batch_product, 32 * WARPS + 32, 2) {
   const int warp = warp_id();
   if (warp == WARPS) return stream(args, weights, activations);
 
-  shared.table.fill(args.weights, 32 * WARPS);
+  shared.scratch.table.fill(args.weights, 32 * WARPS);
   if (CODE == TABLE4) sync_first<32 * WARPS>();
-  // These warps write only after x has come, and so after the previous kernel.
+  await_previous_kernel();
+  if (!SPLIT) find_token_scales(args.outputs, shared.scratch, warp);
   for (Cursor at(args); !at.done();) {
+    if (!SPLIT && CODE != DENSE && threadIdx.x < 2 * at.tiles) prefetch(args.outputs.row_scales + at.first_tile * TILE_ROWS + 8 * threadIdx.x);
     Sums total = {};
     for (bool more = true; more;) {
       Sums sums = {};
       for (;; at.advance()) {
         const uint8_t *slot = weights.begin_read(), *boxes = activations.begin_read();
-        if (warp * TILES < at.tiles) multiply(sums, slot, boxes, shared.table, warp);
+        if (warp * TILES < at.tiles) multiply(sums, slot, boxes, shared.scratch.table, warp);
         weights.end_read(), activations.end_read();
         if (at.ends_strand()) break;
       }
 #pragma unroll
       for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
       more = !SPLIT && !at.ends_item();
-      if (!more) store(args, at, total, warp);
+      if (SPLIT) store_partials(args, at, total, warp);
+      else if (!more) write_outputs(args.outputs, at, total, shared.scratch, warp);
       at.advance();
     }
   }

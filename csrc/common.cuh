@@ -9,6 +9,10 @@
 #define KERNEL(name, threads, blocks_per_sm) \
   extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm) name(const __grid_constant__ Args args)
 
+// One block an SM, in clusters of so many.
+#define CLUSTER_KERNEL(name, threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, 1) __cluster_dims__(blocks, 1, 1) name(const __grid_constant__ Args args)
+
 // For a kernel that must fit beside a product, whose 9 warps leave 224 registers a lane in a quarter of the SM.
 #define SMALL_KERNEL(name, threads) \
   extern "C" __global__ void __maxnreg__(224 / (((threads) + 127) / 128) / 8 * 8) name(const __grid_constant__ Args args)
@@ -102,5 +106,5 @@ __device__ inline float block_max(float magnitude) { return warp_max(across_warp
 // The MLP's nonlinearity on the gate, times up.
 __device__ inline float gated(float gate, float up, bool gelu) {
   const float slope = gelu ? 1.5957691216f * (gate + 0.044715f * gate * gate * gate) : gate;
-  return __fdividef(gate, 1 + __expf(-slope)) * up;
+  return gate * reciprocal_fast(1 + exp2_fast(slope * -1.4426950409f)) * up;
 }

@@ -12,7 +12,7 @@ struct Args {
   int width;
 };
 
-constexpr int ROWS = SPLITS == 1 ? 8 : 4;  // Of each thread.
+constexpr int SPLITS = 8, ROWS = 4;  // Rows of each thread.
 
 SMALL_KERNEL(finish_product, 384) {
   if (RELEASES) release_next_kernel();
@@ -33,7 +33,7 @@ SMALL_KERNEL(finish_product, 384) {
     if (first_row < stride) scale = token_scale(outputs, token);
 #pragma unroll
     for (int i = 0; i < ROWS * SPLITS; i++) sum[i % ROWS] += parts[i / ROWS][i % ROWS];
-    output.write(outputs, sum, LOW_RANK && output.live ? expand<ROWS>(outputs.low_rank, token, output.row, adapter) : Run<float, ROWS>{}, scale);
+    output.write(outputs, sum, output.adapted(outputs, adapter), scale);
     first_row += stride;
     output = Output<ROWS>(outputs, token, first_row + ROWS * lane_id(), true);
   }

@@ -29,19 +29,27 @@ struct Outputs {
   float gain_peak;
 };
 
-// What a token's sums still lack of its input's norm. A whole warp calls it.
-__device__ inline float token_scale(const Outputs& outputs, int token) {
-  if (!outputs.squares) return 1;
+// What the sums of N tokens, `apart` from each other, still lack of their input's norm. A whole warp calls it.
+template <int N> __device__ inline void token_scales(const Outputs& outputs, int first_token, int apart, float (&scales)[N]) {
   const int count = ceil_div(outputs.norm_width, TILE_ROWS);
-  float total = 0;
+  float totals[N] = {};
   for (int base = lane_id(); base < count; base += 256) {
-    float parts[8];
+    float parts[N][8];
 #pragma unroll
-    for (int i = 0; i < 8; i++) parts[i] = outputs.squares[token * count + min(base + 32 * i, count - 1)];
+    for (int i = 0; i < 8 * N; i++)
+      parts[i / 8][i % 8] = outputs.squares[(N == 1 ? first_token : min(first_token + i / 8 * apart, outputs.tokens - 1)) * count + min(base + i % 8 * 32, count - 1)];
 #pragma unroll
-    for (int i = 0; i < 8; i++) total += base + 32 * i < count ? parts[i] : 0;
+    for (int i = 0; i < 8 * N; i++) totals[i / 8] += base + i % 8 * 32 < count ? parts[i / 8][i % 8] : 0;
   }
-  return __fmul_rn(rsqrtf(__fadd_rn(__fdiv_rn(warp_sum(total), outputs.norm_width), outputs.norm_eps)), outputs.norm_peak);
+#pragma unroll
+  for (int n = 0; n < N; n++)
+    scales[n] = outputs.squares ? __fmul_rn(rsqrtf(__fadd_rn(__fdiv_rn(warp_sum(totals[n]), outputs.norm_width), outputs.norm_eps)), outputs.norm_peak) : 1;
+}
+
+__device__ inline float token_scale(const Outputs& outputs, int token) {
+  float scale[1];
+  token_scales(outputs, token, 0, scale);
+  return scale[0];
 }
 
 // N consecutive rows of one token. Neighbouring lanes have the rest of the tile.
@@ -49,6 +57,8 @@ template <int N> class Output {
  public:
   uint32_t token, row;
   bool live;
+
+  Output() = default;
 
   // Reads nothing that the previous kernel writes.
   __device__ Output(const Outputs& outputs, uint32_t token, uint32_t row, bool wanted) : token(token), row(row) {
@@ -62,6 +72,10 @@ template <int N> class Output {
 
   __device__ void read_inputs(const Outputs& outputs) {
     if (live && EPILOGUE == ADD_NORM) residual = Run<Element, N>::load(outputs.residual + token * outputs.out_stride + row);
+  }
+
+  __device__ Run<float, N> adapted(const Outputs& outputs, Adapter adapter) const {
+    return LOW_RANK && live ? expand<N>(outputs.low_rank, token, row, adapter) : Run<float, N>{};
   }
 
   __device__ void write(const Outputs& outputs, Run<float, N> y, const Run<float, N>& adapted, float token_scale) const {

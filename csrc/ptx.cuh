@@ -64,6 +64,11 @@ __device__ inline float exp2_fast(float power) {
   return power;
 }
 
+__device__ inline float reciprocal_fast(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Into L2.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -113,36 +118,64 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
   return pair;
 }
 
-// Warpgroup products (sm_90 only): four warps, each with 16 rows in `a`, times 64 or 128 rows of a box in shared
+// Warpgroup products (sm_90 only): four warps, each with 16 rows in `a`, times 64 to 256 rows of a box in shared
 // memory. c[j] is as for mma, for the box's rows 8j to 8j + 7. They run between begin_products and finish_products.
 
 #if WARPGROUPS
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
+// 128-byte swizzle, 1024 bytes from one 8 rows to the next, and 8192 from one box to the next.
+__device__ inline uint64_t box_descriptor(const void* boxes, int offset) {
+  return 0x4000004000000000 | ((shared_address(boxes) >> 4 & 0x3fff | 0x2000000) + (offset >> 4));
+}
+
+// An instruction names each of its sums, and its other operands are numbered after them.
+#define FOUR(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
+#define SUMS(j) FOUR(j), FOUR(j + 1), FOUR(j + 2), FOUR(j + 3), FOUR(j + 4), FOUR(j + 5), FOUR(j + 6), FOUR(j + 7)
+#define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define UNDER_30 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, " TEN(1) TEN(2)
+#define UNDER_60 UNDER_30 TEN(3) TEN(4) TEN(5)
+#define UNDER_90 UNDER_60 TEN(6) TEN(7) TEN(8)
+#define EVERY_SIZE(ISSUE)                                                                                                       \
+  if constexpr (ROWS == 64) ISSUE(64, UNDER_30 "%30, %31", 32, 33, 34, 35, 36, 37, SUMS(0));                                    \
+  if constexpr (ROWS == 128) ISSUE(128, UNDER_60 "%60, %61, %62, %63", 64, 65, 66, 67, 68, 69, SUMS(0), SUMS(8));               \
+  if constexpr (ROWS == 192) ISSUE(192, UNDER_90 "%90, %91, %92, %93, %94, %95", 96, 97, 98, 99, 100, 101, SUMS(0), SUMS(8), SUMS(16)); \
+  if constexpr (ROWS == 256)                                                                                                    \
+    ISSUE(256, UNDER_90 TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127", 128, 129, 130, 131, 132, 133,  \
+          SUMS(0), SUMS(8), SUMS(16), SUMS(24));
+#define WGMMA(n, kinds, sums) "wgmma.mma_async.sync.aligned.m64n" #n kinds " {" sums "}, "
+#define OF_ELEMENTS "k16.f32." ELEMENT "." ELEMENT
+
 // The operand starts `offset` bytes past `boxes`. TRANSPOSED takes ROWS columns of 16 rows instead, from boxes of 64.
 template <int ROWS, bool TRANSPOSED = false>
 __device__ inline void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const void* boxes, int offset) {
-  // 128-byte swizzle, 1024 bytes from one 8 rows to the next, and 8192 from one box to the next.
-  const uint64_t descriptor = 0x4000004000000000 | ((shared_address(boxes) >> 4 & 0x3fff | 0x2000000) + (offset >> 4));
-#define FOUR(j) "+f"(c[j][0]), "+f"(c[j][1]), "+f"(c[j][2]), "+f"(c[j][3])
-#define SUMS(j) FOUR(j), FOUR(j + 1), FOUR(j + 2), FOUR(j + 3), FOUR(j + 4), FOUR(j + 5), FOUR(j + 6), FOUR(j + 7)
-#define FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15," \
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-  if constexpr (ROWS == 64)
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEMENT "." ELEMENT "{" FIRST_32 "},"
-                 "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;"
-                 : SUMS(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSED)));
-  else
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32." ELEMENT "." ELEMENT "{" FIRST_32 ","
-                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"
-                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63},"
-                 "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;"
-                 : SUMS(0), SUMS(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSED)));
+#define FROM_REGISTERS(n, sums, a0, a1, a2, a3, b, transposed, ...)                                                               \
+  asm volatile(WGMMA(n, OF_ELEMENTS, sums) "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", 1, 1, 1, %" #transposed ";"         \
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(box_descriptor(boxes, offset)), "n"(int(TRANSPOSED)))
+  EVERY_SIZE(FROM_REGISTERS)
 }
 
-__device__ inline void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// The same with the 64 rows in a box too. It takes 32 bytes of each row: of elements, or with FP8 of E4M3.
+template <int ROWS, bool FP8> __device__ inline void warpgroup_mma_of_boxes(float (*c)[4], const void* left, const void* right, int offset) {
+  const uint64_t first = box_descriptor(left, offset), second = box_descriptor(right, offset);
+#define FROM_BOXES(n, sums, a, b, _2, _3, _4, _5, ...)                                                                            \
+  if constexpr (FP8) asm volatile(WGMMA(n, "k32.f32.e4m3.e4m3", sums) "%" #a ", %" #b ", 1, 1, 1;" : __VA_ARGS__ : "l"(first), "l"(second)); \
+  else asm volatile(WGMMA(n, OF_ELEMENTS, sums) "%" #a ", %" #b ", 1, 1, 1, 0, 0;" : __VA_ARGS__ : "l"(first), "l"(second))
+  EVERY_SIZE(FROM_BOXES)
 }
+
+// Until at most the latest RUNNING groups are unfinished.
+template <int RUNNING = 0> __device__ inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory"); }
+
+// Ends a group, and then waits.
+template <int RUNNING = 0> __device__ inline void finish_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  await_products<RUNNING>();
+}
+
+// A whole warpgroup changes its share of the block's registers.
+template <int COUNT> __device__ inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> __device__ inline void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 
 // Keeps the compiler from moving a register's other uses across the calls above.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -221,6 +254,16 @@ __device__ inline bool elect_lane() {
   return elected;
 }
 
+__device__ inline void sync_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// At the barrier's twin in that block of the cluster.
+__device__ inline void barrier_arrive_in_block(uint64_t* barrier, int block) {
+  asm volatile("{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin];}"
+               ::"r"(shared_address(barrier)), "r"(block) : "memory");
+}
+
 __device__ inline void barrier_expect(uint64_t* barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
@@ -244,6 +287,11 @@ __device__ inline void copy_box(void* to, const TensorMap* map, int column, int 
 #define OPERANDS "r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier))
   if (once) asm volatile(COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS, "l"(evict_first()) : "memory");
   else asm volatile(COPY_BOX " [%0], [%1, {%2, %3}], [%4];" ::OPERANDS : "memory");
+}
+
+// To the same place, and barrier, in each of the cluster's blocks.
+template <int BLOCKS> __device__ inline void copy_box_to_cluster(void* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
+  asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS, "h"(uint16_t((1 << BLOCKS) - 1)) : "memory");
 }
 #else
 __device__ inline void barrier_arrive_after_copies(uint64_t* barrier) {

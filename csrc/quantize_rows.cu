@@ -23,6 +23,7 @@ __device__ float largest(const Elements<8>& piece) {
 }
 
 KERNEL(quantize_rows, THREADS, 2) {
+  release_next_kernel();
   await_previous_kernel();
   const int64_t row = int64_t(blockIdx.x) * args.columns;
   float scale = args.fixed_scale;

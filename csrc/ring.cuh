@@ -22,7 +22,8 @@ struct Boxed {
 };
 
 // With STORERS, that many threads fill a slot by their own stores, and not by copies.
-template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
+// The BLOCKS of a cluster have the same contents in their rings, and each copies its part of a slot to all.
+template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0, int BLOCKS = 1> class Ring {
  public:
   static_assert(SLOTS >= 1, "one slot does not fit in this GPU's shared memory");
 
@@ -35,7 +36,7 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
   __device__ explicit Ring(Storage& storage) : storage(storage) {
     if (threadIdx.x < SLOTS) {
       barrier_init(storage.full + threadIdx.x, STORERS ? STORERS : HOPPER ? 1 : 32);
-      barrier_init(storage.empty + threadIdx.x, READERS);
+      barrier_init(storage.empty + threadIdx.x, READERS * BLOCKS);
       fence_copy_engine();
     }
     __syncthreads();
@@ -87,6 +88,14 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
 #endif
   }
 
+  template <int ROWS> __device__ void copy_shared_box(uint8_t* to, const Boxed& matrix, int first_row, int first_column) {
+    const int skipped = blockIdx.x % BLOCKS * (ROWS / BLOCKS);
+    if constexpr (BLOCKS == 1) copy_boxes<ROWS, 1>(to, matrix, first_row, first_column);
+#if HOPPER
+    else if (elect_lane()) copy_box_to_cluster<BLOCKS>(to + skipped * BOX_ROW_BYTES, &matrix.map, first_column, first_row + skipped, storage.full + slot);
+#endif
+  }
+
   __device__ void end_fill() {
     if (STORERS) fence_copy_engine(), barrier_arrive(storage.full + slot);
 #if !HOPPER
@@ -95,8 +104,9 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
     advance();
   }
 
-  // The filling warp's last call.
+  // The filling warp's last call. A block must outlast the releases of its cluster.
   __device__ void finish_filling() {
+    for (int i = 0; BLOCKS > 1 && i < SLOTS; i++) barrier_wait(storage.empty + slot, phase ^ 1), advance();
 #if !HOPPER
     await_copies();
 #endif
@@ -107,17 +117,23 @@ template <int SLOTS, int SLOT_BYTES, int READERS, int STORERS = 0> class Ring {
     return storage.slots[slot];
   }
 
-  __device__ void end_read() {
-    __syncwarp();
-    if (lane_id() == 0) barrier_arrive(storage.empty + slot);
-    advance();
-  }
+  __device__ void end_read() { release(0), advance(); }
 
- private:
+  // For a reader that moves on before it has done with a slot: it releases the one that is so many `back`.
   __device__ void advance() {
     if (++slot == SLOTS) slot = 0, phase ^= 1;
   }
 
+  __device__ void release(int back) {
+    uint64_t* barrier = storage.empty + (slot < back ? slot + SLOTS : slot) - back;
+    __syncwarp();
+    if (BLOCKS == 1 && lane_id() == 0) barrier_arrive(barrier);
+#if HOPPER
+    if (BLOCKS > 1 && lane_id() < BLOCKS) barrier_arrive_in_block(barrier, lane_id());
+#endif
+  }
+
+ private:
   Storage& storage;
   int slot = 0, phase = 0;
 };

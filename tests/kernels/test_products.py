@@ -9,12 +9,14 @@ from oarlock.core.arithmetic import round_up
 from oarlock.core.settings import RandomFormat
 from oarlock.formats.decode_copies import make_copy
 from oarlock.formats.quantized import Code, Fp8Activations, QuantizedWeight
+from oarlock.kernels.cuda import products
+from oarlock.kernels.cuda.matrix_tiling import TILES, MatrixTiling
 from oarlock.kernels.operands import Activations, LowRank, Product, ProductKernel
 from oarlock.kernels.state import ADAPTER, ID, StepShape
 from oarlock.models.builder import make_norm
 from tests.kernels.rig import Rig
 
-VECTOR, MATRIX, LIBRARY, FP8 = ProductKernel
+VECTOR, MATRIX, LIBRARY, FP8, MATRIX_FP8 = ProductKernel
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 QUANTIZED = [name for name in get_args(RandomFormat) if name != "bf16"]
 ODD = ["cut-g32", "cut-g384", "cut-int8", "corrected"]
@@ -69,9 +71,9 @@ def padded_input(rig, tokens, columns):
     return torch.nn.functional.pad(rig.random(tokens, columns), (0, -columns % 8))
 
 
-def skip_unless_usable(rig, kernel, form, target):
-    if kernel not in rig.cuda.kernels or (kernel is MATRIX and form == "bf16"):
-        pytest.skip("the matrix kernel is for packed weights on sm_90")
+def skip_unless_usable(rig, kernel, target):
+    if kernel not in rig.cuda.kernels:
+        pytest.skip("the matrix kernel is for sm_90")
     if kernel is LIBRARY and target.portable and target.emulated:
         pytest.skip("the same code as with Hopper's instructions")
 
@@ -87,7 +89,7 @@ CASES = {
 @exact_kernels
 def test_product_matches_reference(target, form, dtype, kernel):
     rig = Rig(target, DTYPES[dtype])
-    skip_unless_usable(rig, kernel, form, target)
+    skip_unless_usable(rig, kernel, target)
     # Each case is another variant, which the emulator takes seconds to compile.
     few = target.emulated and form not in ("bf16", "int4")
     for tokens, rows, columns in CASES[kernel][1:4:2] if few else CASES[kernel]:
@@ -100,29 +102,46 @@ def test_product_matches_reference(target, form, dtype, kernel):
         assert got[-1].isnan().all() and got[:, -8:].isnan().all()
 
 
-@pytest.mark.parametrize("form", ["fp8", "fp8-block", "static"])
-def test_fp8_tensor_cores_match_a_reference_that_rounds_activations(target, form):
-    if target.emulated:
+@pytest.mark.parametrize(
+    ("form", "kernel"), [("fp8", FP8), ("fp8-block", FP8), ("static", FP8), ("fp8", MATRIX_FP8), ("static", MATRIX_FP8)]
+)
+def test_fp8_tensor_cores_match_a_reference_that_rounds_activations(target, form, kernel):
+    if target.emulated and kernel is FP8:
         pytest.skip("cuBLASLt needs a GPU")
     rig = Rig(target)
+    skip_unless_usable(rig, kernel, target)
     weight = make_weight(rig, "fp8" if form == "static" else form, 400, 4224)
     if form == "static":
         weight = replace(weight, activations=Fp8Activations("static", 0.02))
     ours, theirs = packed(rig, weight)
     x = (rig.random(100, 4224) * torch.linspace(0.1, 3, 4224)).to(rig.dtype).float()
     want, unrounded = torch.empty(2, 100, 400)
-    rig.reference.product(Activations(x), Product(theirs, FP8), want)
+    rig.reference.product(Activations(x), Product(theirs, kernel), want)
     rig.reference.product(Activations(x), Product(theirs, LIBRARY), unrounded)
     for got in (rig.poisoned(100, 400), rig.poisoned(100, 408)[:, :400]):
-        rig.cuda.product(Activations(rig.ours(x)), Product(ours, FP8), got)
+        rig.cuda.product(Activations(rig.ours(x)), Product(ours, kernel), got)
         assert (got.cpu() - want).norm() < 0.25 * (unrounded - want).norm()
+
+
+@pytest.mark.parametrize(("form", "kernel"), [("bf16", MATRIX), ("int4", MATRIX), ("fp8", MATRIX_FP8)])
+@pytest.mark.parametrize("tile", TILES, ids=str)
+def test_every_tiling_of_the_matrix_kernel_matches_reference(target, form, kernel, tile, monkeypatch):
+    rig = Rig(target)
+    skip_unless_usable(rig, kernel, target)
+    tokens, rows, columns = (270, 1040, 256) if target.emulated else (1030, 9040, 1152)
+    ours, theirs = weights(rig, form, rows, columns)
+    x, got, want = rig.random(tokens, columns), rig.poisoned(tokens, rows // 2), torch.empty(tokens, rows // 2)
+    monkeypatch.setattr(products, "matrix_tiling", lambda *_: MatrixTiling(*tile, 1 + tile[1] // 3, 1))
+    rig.cuda.gated_product(Activations(rig.ours(x)), Product(ours, kernel), "silu", got)
+    rig.reference.gated_product(Activations(x), Product(theirs, kernel), "silu", want)
+    rig.assert_close(got, want, roundings=3)
 
 
 @main_formats
 @exact_kernels
 def test_logits_keep_float32(target, form, kernel):
     rig = Rig(target)
-    skip_unless_usable(rig, kernel, form, target)
+    skip_unless_usable(rig, kernel, target)
     if kernel is LIBRARY and target.emulated:
         pytest.skip("torch has this product only on a GPU")
     ours, theirs = weights(rig, form, 301, 320)
@@ -137,7 +156,7 @@ def test_logits_keep_float32(target, form, kernel):
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 def test_gated_product_matches_reference(target, form, kernel, activation):
     rig = Rig(target)
-    skip_unless_usable(rig, kernel, form, target)
+    skip_unless_usable(rig, kernel, target)
     ours, theirs = weights(rig, form, 2 * 200, 328)
     x, got, want = rig.random(37, 328) * 2, rig.poisoned(37, 200), torch.empty(37, 200)
     rig.cuda.gated_product(Activations(rig.ours(x)), Product(ours, kernel), activation, got)
@@ -148,7 +167,7 @@ def test_gated_product_matches_reference(target, form, kernel, activation):
 @pytest.mark.parametrize(("tokens", "kernel"), [(1, VECTOR), (7, VECTOR), (21, VECTOR), (50, MATRIX), (50, LIBRARY)])
 def test_each_token_gets_its_own_adapter(target, tokens, kernel):
     rig = Rig(target)
-    skip_unless_usable(rig, kernel, "int4", target)
+    skip_unless_usable(rig, kernel, target)
     ours, theirs = weights(rig, "int4", 2 * 72, 4200)
     ranks = torch.tensor([24, 0, 8], dtype=torch.int32)
     used = torch.arange(24) < ranks[:, None]
@@ -207,7 +226,7 @@ def test_deferred_norm_matches_reference_and_gives_a_row_the_same_bits_in_any_ba
 
 def test_partial_sums_of_many_tokens_go_straight_into_the_norm(target):
     rig = Rig(target)
-    skip_unless_usable(rig, MATRIX, "int4", target)
+    skip_unless_usable(rig, MATRIX, target)
     ours, theirs = weights(rig, "int4", 72, 3000)
     x, residual, gain = rig.random(40, 3000), rig.random(40, 72), rig.random(72)
     got, want, norm = rig.poisoned(40, 72), torch.empty(40, 72), make_norm(gain.to(rig.device), 1e-5)

@@ -31,6 +31,7 @@ static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return word;
 }
 static float exp2_fast(float power) { return exp2f(power); }
+static float reciprocal_fast(float value) { return 1 / value; }
 static void prefetch(const void*) {}
 static void store_now(uint4* to, uint4 words) { *to = words; }
 static uint4 load_now(const uint4* from) { return *from; }
@@ -66,8 +67,25 @@ static void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const uint8_t* 
       return widen(TRANSPOSED ? swizzled(boxes + offset + j / 8 * 8192, k, j % 8 * 8 + n) : swizzled(boxes + offset, 8 * j + n, k));
     });
 }
+
+static float from_e4m3(int code) {
+  const int exponent = code >> 3 & 15;
+  return ldexpf((code & 7) + (exponent ? 8 : 0), max(exponent, 1) - 10) * (code & 128 ? -1 : 1);
+}
+
+template <int ROWS, bool FP8> static void warpgroup_mma_of_boxes(float (*c)[4], const uint8_t* left, const uint8_t* right, int offset) {
+  for (int i = 0; i < ROWS / 2; i++)
+    for (int k = 0; k < 16; k++) {
+      const uint16_t a = swizzled(left + offset, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i % 4 / 2 * 8, k);
+      const uint16_t b = swizzled(right + offset, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
+      c[i / 4][i % 4] += FP8 ? from_e4m3(a) * from_e4m3(b) + from_e4m3(a >> 8) * from_e4m3(b >> 8) : widen(a) * widen(b);
+    }
+}
 static void begin_products() {}
-static void finish_products() {}
+template <int RUNNING = 0> static void finish_products() {}
+static void await_products() {}
+template <int COUNT> static void give_up_registers() {}
+template <int COUNT> static void take_registers() {}
 template <class T> static void pin(T&) {}
 
 static void load_matrices(uint32_t (&a)[4], const void* row) {
@@ -93,7 +111,7 @@ static void await_previous_kernel() {}
 static void fence_copy_engine() {}
 template <int THREADS> static void sync_first() { emulator::meet(emulator::block_barriers[1], THREADS); }
 
-struct Barrier { int32_t bytes; uint8_t arrivals, pending, phase; };
+struct Barrier { int32_t bytes; uint32_t arrivals : 12, pending : 12, phase : 1; };
 
 static void barrier_update(uint64_t* word, int arrivals, int bytes) {
   Barrier& barrier = *reinterpret_cast<Barrier*>(word);
@@ -101,7 +119,7 @@ static void barrier_update(uint64_t* word, int arrivals, int bytes) {
   barrier.pending -= arrivals, barrier.bytes += bytes, emulator::progress++;
   if (barrier.pending == 0 && barrier.bytes == 0) barrier.pending = barrier.arrivals, barrier.phase ^= 1;
 }
-static void barrier_init(uint64_t* word, uint8_t arrivals) { *reinterpret_cast<Barrier*>(word) = {0, arrivals, arrivals, 0}; }
+static void barrier_init(uint64_t* word, uint32_t arrivals) { *reinterpret_cast<Barrier*>(word) = {0, arrivals, arrivals, 0}; }
 static void barrier_arrive(uint64_t* word) { barrier_update(word, 1, 0); }
 static void barrier_expect(uint64_t* word, int bytes) { barrier_update(word, 1, bytes); }
 static void barrier_arrive_after_copies(uint64_t* word) { barrier_arrive(word); }
@@ -136,4 +154,14 @@ static void copy_box(uint8_t* to, const TensorMap* map, int column, int row, uin
     for (int c = column; c < column + 64; c++)
       swizzled(to, r - row, c - column) = r < map->rows && c >= 0 && c < map->columns ? map->values[r * map->columns + c] : 0;
   barrier_update(barrier, 0, -128 * map->box_rows);
+}
+
+// Blocks run one after another, so a block does its cluster's other parts itself.
+static void sync_cluster() {}
+static void barrier_arrive_in_block(uint64_t* word, int) { barrier_arrive(word); }
+template <int BLOCKS> static void copy_box_to_cluster(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
+  for (int block = 0; block < BLOCKS; block++) {
+    const int rows = (block - int(blockIdx.x % BLOCKS)) * map->box_rows;
+    copy_box(to + 128 * rows, map, column, row + rows, barrier, false);
+  }
 }

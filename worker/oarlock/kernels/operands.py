@@ -16,9 +16,18 @@ VECTOR_TOKENS = 32  # The most that the vector product takes at once, and so how
 
 class ProductKernel(Enum):
     VECTOR = "vector"  # Streams the weights past a few tokens.
-    MATRIX = "matrix"  # Decodes packed weights in registers for Hopper's tensor cores.
+    MATRIX = "matrix"  # Hopper's tensor cores, for which packed weights are decoded in registers.
     LIBRARY = "cuBLAS"  # After unpacking, if need be.
-    FP8 = "cuBLASLt FP8"  # Rounds the activations too.
+    FP8 = "cuBLASLt FP8"  # Rounds the activations too,
+    MATRIX_FP8 = "matrix FP8"  # as does this, which takes no scales by block.
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self in (ProductKernel.FP8, ProductKernel.MATRIX_FP8)
+
+    @property
+    def is_matrix(self) -> bool:
+        return self in (ProductKernel.MATRIX, ProductKernel.MATRIX_FP8)
 
 
 class Decoding(NamedTuple):
@@ -106,6 +115,7 @@ class Activations(NamedTuple):
     ordered: bool = False  # The columns are already at the matrix's places.
     squares: Tensor | None = None
     norm: Norm | None = None
+    scales: Tensor | None = None  # The values are E4M3, with these: [tokens], or [groups of columns, tokens].
 
 
 @dataclass(frozen=True, slots=True)

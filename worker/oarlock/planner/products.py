@@ -20,10 +20,13 @@ def choose_matrix(exact: Matrix, copy: Matrix | None, draft: Matrix | None, step
 def choose_kernel(matrix: Matrix, tokens: int, available: Set[ProductKernel]) -> ProductKernel:
     if tokens <= VECTOR_TOKENS:
         return ProductKernel.VECTOR
-    if matrix.activations and ProductKernel.FP8 in available and tokens >= _FP8_TOKENS and tokens % 4 == 0:
-        return ProductKernel.FP8
-    if not matrix.packed:
-        return ProductKernel.LIBRARY
+    if matrix.activations and ProductKernel.FP8 in available and tokens >= _FP8_TOKENS:
+        if ProductKernel.MATRIX_FP8 in available and matrix.activations.scaling != "group":
+            return ProductKernel.MATRIX_FP8
+        if tokens % 4 == 0:
+            return ProductKernel.FP8
     if ProductKernel.MATRIX in available:
         return ProductKernel.MATRIX
+    if not matrix.packed:
+        return ProductKernel.LIBRARY
     return ProductKernel.VECTOR if tokens <= _VECTOR_PASSES_TOKENS else ProductKernel.LIBRARY

@@ -49,7 +49,8 @@ class CudaBackend:
     def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
         self.dtype = launcher.dtype
         self.state = state
-        usable = {ProductKernel.MATRIX: launcher.gpu.has_warpgroup_products, ProductKernel.FP8: launcher.gpu.has_fp8}
+        gpu, hopper_only = launcher.gpu, (ProductKernel.MATRIX, ProductKernel.MATRIX_FP8)
+        usable = dict.fromkeys(hopper_only, gpu.has_warpgroup_products) | {ProductKernel.FP8: gpu.has_fp8}
         self.kernels = frozenset(kernel for kernel in ProductKernel if usable.get(kernel, True))
         self._launcher = launcher
         self._buffers = buffers
@@ -77,6 +78,7 @@ class CudaBackend:
         if matrix.order is not None:
             reserve(Region.INPUT, self.dtype, tokens, matrix.columns)
         if matrix.activations:
+            reserve(Region.INPUT, torch.uint8, tokens, matrix.columns + 4 * ceil_div(matrix.columns, 128))
             self._library.expect_fp8(matrix, tokens)
         self._products.expect(matrix)
         if matrix.packed and ProductKernel.MATRIX not in self.kernels:
@@ -133,7 +135,11 @@ class CudaBackend:
             tokens,
             512,
             tokens,
-            {"PIECES": ceil_div(hidden, 512 * PIECE), "RANKS": len(peers.inboxes) if peers else 1},
+            {
+                "PIECES": ceil_div(hidden, 512 * PIECE),
+                "RANKS": len(peers.inboxes) if peers else 1,
+                "NORMS_DELTA": int(delta_norm is not None),
+            },
             peers=peers and peers.argument,
             residual=residual,
             **({"partials": delta, "splits": len(delta)} if delta is not None and split else {"delta": delta}),
@@ -153,7 +159,7 @@ class CudaBackend:
         self._multiply(x, product, "STORE" if out.dtype == self.dtype else "STORE_FLOAT", out)
 
     def gated_product(self, x: Activations, product: Product, activation: Activation, out: Tensor) -> None:
-        ours = product.kernel in (ProductKernel.VECTOR, ProductKernel.MATRIX)
+        ours = product.kernel is ProductKernel.VECTOR or product.kernel.is_matrix
         if ours and (product.low_rank is None or len(out) <= VECTOR_TOKENS):
             self._multiply(x, product, "SILU" if activation == "silu" else "GELU", out)
             return
@@ -167,9 +173,9 @@ class CudaBackend:
     ) -> Activations:
         if len(out) > VECTOR_TOKENS:
             delta, partials = self._buffers.view(Region.DELTA, self.dtype, *out.shape), None
-            if product.kernel is ProductKernel.MATRIX and product.low_rank is None:
-                values = self._in_order(x, product.matrix).values
-                partials = self._products.matrix_or_partials(values, product.matrix, "STORE", delta)
+            if product.kernel.is_matrix and product.low_rank is None:
+                operand = self._operand(self._in_order(x, product.matrix), product)
+                partials = self._products.matrix_or_partials(operand, product.matrix, "STORE", delta)
             else:
                 self.product(x, product, delta)
             return self.add_norm(residual, Change(delta if partials is None else partials), norm, out)
@@ -185,14 +191,37 @@ class CudaBackend:
         fused = self._adapters.shrink(x.values, low_rank) if low_rank and len(out) <= VECTOR_TOKENS else None
         if kernel is ProductKernel.VECTOR:
             self._products.vector(x, matrix, epilogue, out, low_rank=fused, **add_norm)
-        elif kernel is ProductKernel.MATRIX:
-            self._products.matrix(x.values, matrix, epilogue, out)
+        elif kernel.is_matrix:
+            self._products.matrix(self._operand(x, product), matrix, epilogue, out)
         elif kernel is ProductKernel.FP8:
-            self._library.fp8(x.values, matrix, out)
+            self._library.fp8(self._operand(x, product), matrix, out)
         else:
             self._library.elements(x.values, matrix, out)
         if low_rank and not fused:
             self._adapters.add(x.values, low_rank, out)
+
+    def _operand(self, x: Activations, product: Product) -> Activations:
+        """Rounded to FP8, if the kernel wants that."""
+        if not product.kernel.rounds_activations:
+            return x
+        rule = product.matrix.activations
+        assert rule is not None
+        (tokens, columns), by_group = x.values.shape, rule.scaling == "group"
+        space = self._buffers.view(Region.INPUT, torch.uint8, tokens * (columns + 4 * (columns // 128 if by_group else 1)))
+        codes = space[: tokens * columns].view(torch.float8_e4m3fn).view(tokens, columns)
+        scales = space[tokens * columns :].view(torch.float32)
+        self._launcher.launch(
+            "quantize_rows",
+            {"BY_GROUP": int(by_group)},
+            (tokens, 1),
+            512,
+            x=x.values,
+            codes=codes,
+            scales=scales,
+            columns=columns,
+            fixed_scale=rule.scale if rule.scaling == "static" else 0,
+        )
+        return Activations(codes, scales=scales.view(-1, tokens) if by_group else scales)
 
     def _in_order(self, x: Activations, matrix: Matrix) -> Activations:
         if (order := matrix.order) is None or x.ordered:

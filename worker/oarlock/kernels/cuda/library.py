@@ -8,7 +8,7 @@ from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.cuda.packing import PACKED_SPAN, TILE_ROWS, span_count
 from oarlock.kernels.cuda.products import decoder_defines, weights_argument
-from oarlock.kernels.operands import Matrix
+from oarlock.kernels.operands import Activations, Matrix
 
 _UNPACKING_BYTES = 128 << 20  # Enough rows at a time to keep cuBLAS efficient.
 
@@ -22,7 +22,6 @@ class LibraryProducts:
         self._buffers.reserve(Region.WORKSPACE, self._launcher.dtype, *_unpacked_shape(matrix))
 
     def expect_fp8(self, matrix: Matrix, tokens: int) -> None:
-        self._buffers.reserve(Region.INPUT, torch.uint8, tokens, matrix.columns + matrix.columns // 32)
         self._buffers.reserve(Region.WORKSPACE, self._launcher.dtype, tokens, matrix.rows)
 
     def elements(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -60,32 +59,18 @@ class LibraryProducts:
         )
         return space[:, matrix.lead :]
 
-    def fp8(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        assert matrix.activations is not None and matrix.fp8_scales is not None
-        (tokens, columns), groups, scaling = x.shape, len(matrix.fp8_scales), matrix.activations.scaling
-        space = self._buffers.view(Region.INPUT, torch.uint8, tokens * (columns + 4 * groups))
-        codes = space[: tokens * columns].view(torch.float8_e4m3fn).view(tokens, columns)
-        scales = space[tokens * columns :].view(torch.float32)
-        self._launcher.launch(
-            "quantize_rows",
-            {"BY_GROUP": int(scaling == "group")},
-            (tokens, 1),
-            512,
-            x=x,
-            codes=codes,
-            scales=scales,
-            columns=columns,
-            fixed_scale=matrix.activations.scale if scaling == "static" else 0,
-        )
-        direct = out.is_contiguous() and out.dtype == x.dtype
-        result = out if direct else self._buffers.view(Region.WORKSPACE, x.dtype, *out.shape)
+    def fp8(self, x: Activations, matrix: Matrix, out: Tensor) -> None:
+        assert x.scales is not None and matrix.fp8_scales is not None
+        dtype, by_group = self._launcher.dtype, x.scales.ndim == 2
+        direct = out.is_contiguous() and out.dtype == dtype
+        result = out if direct else self._buffers.view(Region.WORKSPACE, dtype, *out.shape)
         torch._scaled_mm(
-            codes,
+            x.values,
             matrix.data.view(torch.float8_e4m3fn).T,
-            scales.view(groups, tokens).T if groups > 1 else scales.view(tokens, 1),
+            x.scales.T if by_group else x.scales[:, None],
             matrix.fp8_scales,
-            out_dtype=x.dtype,
-            use_fast_accum=groups == 1,
+            out_dtype=dtype,
+            use_fast_accum=not by_group,
             out=result,
         )
         if not direct:

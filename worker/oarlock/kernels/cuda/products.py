@@ -1,6 +1,5 @@
 """Launches our two product kernels, and picks their tile sizes."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +9,12 @@ from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.gpu import Gpu
 from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.matrix_tiling import matrix_tiling
 from oarlock.kernels.cuda.packing import TILE_ROWS, span_count
 from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Matrix
 
 _STRANDS = _FEW_TOKENS = 8
 _SPLIT_BYTES = 32 << 20  # Room for the matrix kernel's partial sums.
-_MATRIX_TILES = ((2, 1), (4, 1), (2, 2), (3, 2), (2, 3))  # Warpgroups and token groups that fit in registers.
 
 
 def decoder_defines(matrix: Matrix) -> dict[str, int | str]:
@@ -44,8 +43,9 @@ class Products:
         self._buffers = buffers
 
     def expect(self, matrix: Matrix) -> None:
-        splits = _STRANDS if _batch_tiling(self._launcher.gpu, matrix).split else 1
-        self._buffers.reserve(Region.WORKSPACE, torch.float32, splits, VECTOR_TOKENS, round_up(matrix.rows, TILE_ROWS))
+        if _batch_tiling(self._launcher.gpu, matrix).split:
+            shape = (_STRANDS, VECTOR_TOKENS, round_up(matrix.rows, TILE_ROWS))
+            self._buffers.reserve(Region.WORKSPACE, torch.float32, *shape)
         self._buffers.reserve(Region.WORKSPACE, torch.uint8, _SPLIT_BYTES)
 
     def vector(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor, **finish: Any) -> None:
@@ -63,10 +63,7 @@ class Products:
                 "norm_eps": x.norm.eps,
                 "norm_peak": x.norm.peak,
             }
-        if len(out) <= _FEW_TOKENS:
-            self._few(x.values, matrix, defines, outputs)
-        else:
-            self._finish(self._batch(x.values, matrix), defines, outputs)
+        (self._few if len(out) <= _FEW_TOKENS else self._batch)(x.values, matrix, defines, outputs)
 
     def _few(self, x: Tensor, matrix: Matrix, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         gpu = self._launcher.gpu
@@ -82,24 +79,27 @@ class Products:
             columns=matrix.columns,
         )
 
-    def _batch(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _batch(self, x: Tensor, matrix: Matrix, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         launcher, octets = self._launcher, 2 if len(x) <= 16 else 4
         split, warps, tiles, groups = _batch_tiling(launcher.gpu, matrix)
-        splits = min(_STRANDS, span_count(matrix)) if split else 1
-        partials = self._buffers.view(Region.WORKSPACE, torch.float32, splits, len(x), round_up(matrix.rows, TILE_ROWS))
+        shape = (min(_STRANDS, span_count(matrix)), len(x), round_up(matrix.rows, TILE_ROWS))
+        partials = self._buffers.view(Region.WORKSPACE, torch.float32, *shape) if split else None
+        tiling = {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles}
         launcher.launch(
             "batch_product",
-            decoder_defines(matrix) | {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles},
+            decoder_defines(matrix) | tiling | ({"EPILOGUE": "STORE_FLOAT", "LOW_RANK": 0} if split else defines),
             (launcher.gpu.sms, 1),
             32 * warps + 32,
             shared_bytes=launcher.gpu.chained_shared_bytes,
             x=launcher.boxed(x, 8 * octets),
             boxes=self._tile_boxes(matrix, ceil_div(matrix.rows, TILE_ROWS * groups)),
             weights=weights_argument(matrix),
+            outputs=outputs,
             partials=partials,
             groups=groups,
         )
-        return partials
+        if partials is not None:
+            self._finish(partials, defines, outputs)
 
     def _tile_boxes(self, matrix: Matrix, tiles: int) -> dict[str, Any]:
         launcher = self._launcher
@@ -115,39 +115,43 @@ class Products:
         splits, tokens, width = partials.shape
         self._launcher.launch_small(
             "finish_product",
-            ceil_div(tokens * ceil_div(width, 256), 12),
+            ceil_div(tokens * ceil_div(width, 128), 12),
             384,
             tokens,
-            defines | {"SPLITS": 1 if splits == 1 else _STRANDS},
+            defines,
             outputs=outputs,
             partials=partials,
             splits=splits,
             width=width,
         )
 
-    def matrix(self, x: Tensor, matrix: Matrix, epilogue: str, out: Tensor) -> None:
+    def matrix(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> None:
         if (partials := self.matrix_or_partials(x, matrix, epilogue, out)) is not None:
             self._finish(partials, {"EPILOGUE": epilogue, "LOW_RANK": 0}, _outputs_argument(matrix, out))
 
-    def matrix_or_partials(self, x: Tensor, matrix: Matrix, epilogue: str, out: Tensor) -> Tensor | None:
+    def matrix_or_partials(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> Tensor | None:
         """Where the columns are split, `out` is not written, and the result is the sum of what is returned."""
-        launcher, tokens, width = self._launcher, len(x), round_up(matrix.rows, PIECE)
+        launcher, tokens, width = self._launcher, len(out), round_up(matrix.rows, PIECE)
+        rounded, spans = x.scales is not None, span_count(matrix)
+        span_bytes = matrix.step_bytes // (round_up(matrix.rows, TILE_ROWS) * spans)
         most_splits = _SPLIT_BYTES // (4 * tokens * width) if epilogue == "STORE" else 1
-        warpgroups, token_groups, splits = _matrix_tiling(
-            launcher.gpu.sms, tokens, matrix.rows, span_count(matrix), most_splits
+        tiling = matrix_tiling(
+            launcher.gpu.sms, tokens, matrix.rows, spans, span_bytes, rounded or not matrix.packed, most_splits
         )
+        warpgroups, token_groups, sharers, splits = tiling
         partials = self._buffers.view(Region.WORKSPACE, torch.float32, splits, tokens, width) if splits > 1 else None
-        items = ceil_div(matrix.rows, 64 * warpgroups) * ceil_div(tokens, 64 * token_groups) * splits
-        tiling = {"WARPGROUPS": warpgroups, "TOKEN_GROUPS": token_groups}
+        defines = {"WARPGROUPS": warpgroups, "TOKEN_GROUPS": token_groups, "SHARERS": sharers, "ROUNDED": int(rounded)}
         launcher.launch(
             "matrix_product",
-            decoder_defines(matrix) | tiling | {"EPILOGUE": "STORE_FLOAT" if splits > 1 else epilogue},
-            (min(items, launcher.gpu.sms), 1),
-            128 * warpgroups + 64,
-            shared_bytes=launcher.gpu.shared_bytes - 4096,  # Leaves room for the small kernels beside it.
-            x=launcher.boxed(x, 64 * token_groups),
+            decoder_defines(matrix) | defines | {"EPILOGUE": "STORE_FLOAT" if splits > 1 else epilogue},
+            (min(tiling.items(tokens, matrix.rows), launcher.gpu.sms // sharers * sharers), 1),
+            128 * (warpgroups + 1),
+            # Where its registers leave room for a small kernel beside it, so does its memory.
+            shared_bytes=launcher.gpu.shared_bytes - 4096 * (warpgroups * token_groups <= 4),
+            x=launcher.boxed(x.values, 64 * token_groups // sharers),
             boxes=self._tile_boxes(matrix, 4 * warpgroups),
             weights=weights_argument(matrix),
+            token_scales=x.scales,
             out=out if partials is None else partials,
             splits=splits,
             out_stride=out.stride(0) if partials is None else width,
@@ -192,17 +196,3 @@ def _batch_tiling(gpu: Gpu, matrix: Matrix) -> _BatchTiling:
     # Seven warps leave the registers for two tiles' totals as well as their strands.
     choices = [(False, 8, 1), (True, 8, 1), *([(False, 7, 2), (True, 8, 2)] if matrix.tiled else ())]
     return min((spread(*choice) for choice in choices), key=cost)
-
-
-@cache
-def _matrix_tiling(sms: int, tokens: int, rows: int, spans: int, most_splits: int) -> tuple[int, int, int]:
-    def microseconds(tiling: tuple[int, int, int]) -> float:
-        """Fitted to an H100."""
-        warpgroups, token_groups, splits = tiling
-        items = ceil_div(rows, 64 * warpgroups) * ceil_div(tokens, 64 * token_groups) * splits
-        span = warpgroups * (0.12 * token_groups + 0.055) + 0.18
-        summing = 1.5 + splits * tokens * rows * 1.5e-6 if splits > 1 else 0
-        return ceil_div(items, sms) * (ceil_div(spans, splits) * span + 1) + summing
-
-    splits = range(1, max(1, min(8, spans, most_splits)) + 1)
-    return min(((w, t, s) for w, t in _MATRIX_TILES for s in splits), key=microseconds)

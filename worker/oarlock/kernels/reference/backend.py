@@ -133,7 +133,7 @@ class ReferenceBackend:
 
     def _linear(self, x: Tensor, product: Product) -> Tensor:
         matrix, kernel, low_rank = product
-        rounded = _rounded(x, matrix.activations) if matrix.activations and kernel is ProductKernel.FP8 else x
+        rounded = _rounded(x, matrix.activations) if matrix.activations and kernel.rounds_activations else x
         y = functional.linear(rounded[:, : matrix.data.shape[1]], matrix.data, matrix.bias)
         if low_rank:
             for slot, rank in enumerate(low_rank.ranks.tolist()):
