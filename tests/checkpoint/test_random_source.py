@@ -4,7 +4,6 @@ import pytest
 import torch
 from transformers import LlamaConfig
 
-from oarlock.checkpoint.random_source import random_weight
 from oarlock.core.settings import RandomFormat
 from oarlock.formats.dense import DenseWeight
 from oarlock.formats.weight import same_format
@@ -34,6 +33,8 @@ def test_values_depend_on_the_name_alone(tmp_path, weight_format):
 
 
 @pytest.mark.parametrize("weight_format", get_args(RandomFormat))
-def test_a_random_weight_keeps_the_size_of_its_input(weight_format):
-    values = random_weight(weight_format, 64, 1000, torch.Generator().manual_seed(0)).dequantize(torch.float32)
+def test_a_random_weight_keeps_the_size_of_its_input(tmp_path, weight_format):
+    LlamaConfig().save_pretrained(tmp_path)
+    with opened(tmp_path, weight_format) as source:
+        values = whole(source, K_PROJ, (64, 1000)).dequantize(torch.float32)
     assert 0.8 < values.std() * 1000**0.5 < 1.3 and values.mean().abs() < 0.03 * values.std()

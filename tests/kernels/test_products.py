@@ -4,7 +4,8 @@ from typing import get_args
 import pytest
 import torch
 
-from oarlock.checkpoint.random_source import random_weight
+from oarlock.checkpoint.dialects.dialect import Part
+from oarlock.checkpoint.random_source import Draws, projections_in
 from oarlock.core.arithmetic import round_up
 from oarlock.core.settings import RandomFormat
 from oarlock.formats.decode_copies import make_copy
@@ -14,7 +15,7 @@ from oarlock.kernels.cuda.matrix_tiling import TILES, MatrixTiling
 from oarlock.kernels.operands import Activations, LowRank, Product, ProductKernel
 from oarlock.kernels.state import ADAPTER, ID, StepShape
 from oarlock.models.builder import make_norm
-from tests.kernels.rig import Rig
+from tests.kernels.rig import CPU, Rig
 
 VECTOR, MATRIX, LIBRARY, FP8, MATRIX_FP8 = ProductKernel
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,7 +37,9 @@ def make_weight(rig, form, rows, columns):
     if form == "corrected":
         return make_copy(rig.random(rows, columns, scale=columns**-0.5), "fp8+int4")
     if not form.startswith("cut"):
-        return random_weight(form, rows, columns, rig.generator, rig.dtype)
+        draws, recipe = Draws(rig.generator, CPU, rig.dtype), projections_in(form)("q_proj")
+        part = Part(form, (rows, columns), range(rows), range(columns))
+        return draws.quantized(recipe, part, order_seed=0) if recipe else draws.dense(part, gain=1)
     code, group, lead = {"cut-g32": (Code.UINT4, 32, 24), "cut-g384": (Code.UINT4, 384, 200)}.get(
         form, (Code.UINT8, 64, 8)
     )

@@ -23,13 +23,14 @@ _PROMPT_TOKENS = 128
 def shard_step_milliseconds(settings: Settings, cache: Path) -> float:
     """For one stream, on rank 0 of settings.gpus."""
     folder, device = Path(settings.model), torch.device("cuda")
-    launcher = Launcher(Gpu.of(device), getattr(torch, read_spec(folder).dtype), cache)
+    spec = read_spec(folder)
+    launcher = Launcher(Gpu.of(device), getattr(torch, spec.dtype), cache)
     alone = Collectives(Shard(0, settings.gpus), torch.device("meta"), "")
-    decoder, _ = load_decoders(settings, folder, device, alone, launcher)
+    decoder, _ = load_decoders(settings, folder, device, alone, launcher, spec=spec)
     torch.cuda.synchronize()
     pages, buffers = list(range((_PROMPT_TOKENS + LONG) // PAGE_TOKENS + 1)), decoder.context.buffers
     with buffers.on(buffers.compute_stream):
-        runner = Runner(decoder, len(pages), decoder.spec.vocab_size)
+        runner = Runner(decoder, len(pages), spec.vocab_size)
         runner.warm_up(lambda done, total: None)
         admission = Admission(0, list(range(_PROMPT_TOKENS)), _PROMPT_TOKENS, Sampling())
         runner.launch(StepPlan([admission], [PageGrant(0, 0, pages)], [Row(0, 0, _PROMPT_TOKENS, 1)]))

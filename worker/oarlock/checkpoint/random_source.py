@@ -74,22 +74,9 @@ class RandomSource:
     def close(self) -> None:
         """There are no files to close."""
 
-    def _draws(self, name: str) -> "_Draws":
+    def _draws(self, name: str) -> "Draws":
         generator = torch.Generator("cpu" if self._device.type == "meta" else self._device)
-        return _Draws(generator.manual_seed(_seed(name)), self._device, self._dtype)
-
-
-def random_weight(
-    weight_format: RandomFormat,
-    rows: int,
-    columns: int,
-    generator: torch.Generator,
-    dtype: torch.dtype = torch.bfloat16,
-) -> Weight:
-    """On the generator's device, of deviation near columns^-0.5. One generator gives one act-order for each width."""
-    part = Part("a random weight", (rows, columns), range(rows), range(columns))
-    draws, recipe = _Draws(generator, generator.device, dtype), _RECIPES[weight_format]
-    return draws.dense(part, 1) if recipe is None else draws.quantized(recipe, part, generator.initial_seed())
+        return Draws(generator.manual_seed(_seed(name)), self._device, self._dtype)
 
 
 def _code_deviation(recipe: Recipe) -> float:
@@ -103,7 +90,9 @@ def _seed(name: str) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class _Draws:
+class Draws:
+    """Weights of deviation near columns^-0.5, from one generator."""
+
     generator: torch.Generator
     device: torch.device
     dtype: torch.dtype

@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,7 @@ from oarlock.comm.channel import Channel, ChannelClosed
 from oarlock.core.errors import CheckpointError
 from oarlock.core.messages import PULSE_SECONDS, AdapterPiece, AdapterRead, Pulse, RankStatus, ReadAdapter, ToControl
 from oarlock.core.settings import RankConfig
+from oarlock.core.spec import ModelSpec
 
 if TYPE_CHECKING:  # Pulses start before torch is imported, so that a hang in that import is seen too.
     from oarlock.formats.low_rank import Adapter
@@ -78,12 +80,17 @@ class Control:
                         self._send(AdapterRead(self._read_adapter(message, pieces)))
                         pieces.clear()
 
-    def _read_adapter(self, order: ReadAdapter, pieces: list[bytes]) -> str | None:
-        from oarlock.checkpoint.adapter import read_adapter
+    @cached_property
+    def _spec(self) -> ModelSpec:
         from oarlock.checkpoint.config import read_spec
 
+        return read_spec(Path(self._config.folder))
+
+    def _read_adapter(self, order: ReadAdapter, pieces: list[bytes]) -> str | None:
+        from oarlock.checkpoint.adapter import read_adapter
+
         try:
-            spec, max_rank = read_spec(Path(self._config.folder)), self._config.settings.max_lora_rank
+            spec, max_rank = self._spec, self._config.settings.max_lora_rank
             self.adapters[order.id] = read_adapter(json.loads(order.config), b"".join(pieces), spec, max_rank)
         except BaseException as error:  # The driver waits for an answer, even to a panic in safetensors.
             return str(error) if isinstance(error, CheckpointError) else repr(error)

@@ -53,22 +53,23 @@ def load_decoders(
     collectives: Collectives,
     launcher: Launcher | None,
     report: Callable[[Progress], None] = lambda progress: None,
+    spec: ModelSpec | None = None,
 ) -> tuple[Decoder, Decoder | None]:
-    """The model, and any draft model. The two share the device's state."""
+    """The model, and any draft model. The two share the device's state. Give `spec` if it is already read."""
 
-    def load(stage: str, settings: Settings, folder: Path, state: DeviceState | None) -> Decoder:
-        spec = read_spec(folder)
+    def load(stage: str, settings: Settings, folder: Path, spec: ModelSpec, state: DeviceState | None) -> Decoder:
         if launcher:  # A draft may be saved in the other 16-bit type.
             spec = dataclasses.replace(spec, dtype="float16" if launcher.dtype == torch.float16 else "bfloat16")
         context = make_context(settings, spec, device, collectives, launcher, state)
         with closing(open_source(folder, spec, device, settings.random_weights)) as source:
             return build_decoder(context, spec, source, lambda done: report(Progress(stage, done, len(spec.layers))))
 
-    decoder = load("weights", settings, folder, None)
+    decoder = load("weights", settings, folder, spec or read_spec(folder), None)
     if not settings.draft or settings.speculation == "off":
         return decoder, None
     plain = replace(settings, lora=(), lora_folder=None, decode_weights=None)
-    return decoder, load("draft", plain, Path(settings.draft), decoder.context.backend.state)
+    draft_folder = Path(settings.draft)
+    return decoder, load("draft", plain, draft_folder, read_spec(draft_folder), decoder.context.backend.state)
 
 
 def add_self_draft(decoder: Decoder, spare: int) -> None:
@@ -86,10 +87,10 @@ def load_model(
     config: RankConfig, collectives: Collectives, report: Callable[[Progress], None]
 ) -> tuple[Decoder, Decoder | None]:
     settings, folder, device = config.settings, Path(config.folder), torch.device(config.device)
-    launcher = None
+    spec, launcher = read_spec(folder), None
     if device.type == "cuda":
-        launcher = Launcher(Gpu.of(device), getattr(torch, read_spec(folder).dtype), Path(config.kernel_cache))
-    decoder, draft = load_decoders(settings, folder, device, collectives, launcher, report)
+        launcher = Launcher(Gpu.of(device), getattr(torch, spec.dtype), Path(config.kernel_cache))
+    decoder, draft = load_decoders(settings, folder, device, collectives, launcher, report, spec)
     collectives.exchange(0)  # Ranks that share a GPU have all loaded after this.
     add_self_draft(decoder, spare_bytes(settings, device))
     if settings.all_reduce == "peer" and settings.gpus > 1:
