@@ -1,6 +1,7 @@
 """Whichever rank fails, and whenever, streams go on and the launcher gives that rank's reason."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -65,6 +66,8 @@ def test_a_queued_calls_deadline_ends_that_call_alone(serve, tmp_path):
         for timeout in (0.01, 0.05, 0.2):
             with status("DEADLINE_EXCEEDED"):
                 client.generate(token_ids=[6], max_tokens=1, timeout=timeout)
+        eventually(lambda: client.status().replicas[0].open_requests == 1)
+        assert client.status().replicas[0].running_requests == 1
         running.close()
         assert len(client.generate(token_ids=[6], max_tokens=9, ignore_eos=True).token_ids) == 9
         eventually(lambda: client.model_info().used_pages == 0)
@@ -81,6 +84,12 @@ def test_no_stream_is_lost_to_ranks_that_die_raise_stop_or_hang(pytestconfig, tm
     assert finished.returncode == 0, finished.stderr
     for cause in ("died", "RuntimeError: an injected fault", "was silent", "no rank moved"):
         assert cause in finished.stderr
+    struck = re.findall(r"(\w+) in (\w+), replica (\d) rank (\d): noticed in ([\d.]+) s", finished.stdout)
+    assert len(struck) == faults and ("exception", "1") in [(kind, rank) for kind, _, _, rank, _ in struck]
+    for kind, phase, replica, rank, seconds in struck:
+        blamed = {"kill": f"rank {rank} died", "exception": f"rank {rank} failed", "stop": f"rank {rank} hung"}
+        assert f"Rebuilding replica {replica}: {blamed.get(kind, 'a step hung')}" in finished.stderr
+        assert float(seconds) < 10 or phase == "loading"  # NCCL and gloo would wait for many minutes.
 
 
 def test_the_cause_sorts_before_its_consequences():

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 
@@ -25,10 +26,15 @@ async def try_placements(cluster):
                 await ranks.place(with_all_replicas=True)
             except StartupError as error:
                 return str(error)
+            seats = [await actor.seat.remote() for actor in ranks._actors]
+            assert ranks.devices == [f"cuda:{seat.gpu}" for seat in seats]
             return ranks.devices
 
     seen = {"all": await place(gpus=3), "too many": await place(gpus=4), "shared": await place(gpus=2, share_gpu=True)}
     seen["too many replicas"] = await place(gpus=2, replicas=2)
+    strategy = group.PlacementGroupSchedulingStrategy
+    with patch.object(group, "PlacementGroupSchedulingStrategy", lambda bundles, index: strategy(bundles, 2 - index)):
+        seen["reversed"] = await place(gpus=3)
     eventually(lambda: ray.available_resources().get("GPU") == 3)
     async with group.RankGroup(Settings(model=""), cluster) as other:
         await other.place()
@@ -47,7 +53,7 @@ def seen(pytestconfig):
 
 
 def test_each_rank_gets_its_own_listed_gpu_in_order(seen):
-    assert seen["all"] == ["cuda:0", "cuda:1", "cuda:2"]
+    assert seen["all"] == seen["reversed"] == ["cuda:0", "cuda:1", "cuda:2"]
 
 
 def test_sharing_ranks_get_the_same_gpu(seen):
