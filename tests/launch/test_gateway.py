@@ -31,8 +31,11 @@ def served(host, smol_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     files |= {ADAPTER_CONFIG: {}, ADAPTER_WEIGHTS: "weights"}
     settings["lora"] = (f"tuned={folder}",)
+    template = json.loads(files["tokenizer_config.json"])["chat_template"].replace("helpful", "nautical")
+    (folder / "own.jinja").write_text(template, "utf-8-sig", newline="\r\n")
+    settings["chat_template"] = str(folder / "own.jinja")
     model = toy_model(folder, files, 10**6, tokenizer.get_vocab_size(), **settings)
-    state = SimpleNamespace(answer="", tokenizer=tokenizer)
+    state = SimpleNamespace(answer="", tokenizer=tokenizer, encoder=model.encoder)
 
     def script(request):
         yield from tokenizer.encode(state.answer).ids
@@ -65,6 +68,14 @@ def test_chat_and_completions_whole_and_streamed(served):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Ahoy there, sailor."
     texts = client.completions.create(model="toy", prompt=["a", "b"], stop=",", max_tokens=20)
     assert [choice.text for choice in texts.choices] == ["Ahoy there"] * 2
+
+
+def test_the_operators_template_gives_the_drivers_tokens_despite_a_byte_order_mark_and_crlf(served):
+    served.answer = "<|im_end|>"
+    served.client().chat.completions.create(**HELLO)
+    token_ids = served.replica.requests[-1].token_ids
+    assert token_ids == served.encoder.encode_chat([("user", "Hello")], 100, open_reply=True)
+    assert "nautical" in served.tokenizer.decode(token_ids)
 
 
 def test_special_tokens_in_a_message_stay_text(served):

@@ -62,7 +62,7 @@ async def serve_openai(model: ServedModel, driver: Driver, port: int, use: Calla
         VllmService(replace(model, folder=folder), driver.fleet, driver.gate, driver.service, passes).add_to(worker)
         await worker.start()
         stack.push_async_callback(worker.stop, None)
-        url, arguments = _arguments(model.settings, worker_address, key)
+        url, arguments = _arguments(model.settings, worker_address, key, folder)
         process = stack.enter_context(_gateway_process(arguments, folder))
         headers = {"authorization": f"Bearer {key}"}
         session = ClientSession(url, headers=headers, connector=TCPConnector(limit=0), timeout=ClientTimeout())
@@ -71,7 +71,7 @@ async def serve_openai(model: ServedModel, driver: Driver, port: int, use: Calla
         await race(open_front(), _watch(process))
 
 
-def _arguments(settings: Settings, worker_address: str, key: str) -> tuple[str, list[str]]:
+def _arguments(settings: Settings, worker_address: str, key: str, folder: Path) -> tuple[str, list[str]]:
     """The gateway's URL, and its arguments."""
     with socket.create_server((LOOPBACK, 0)) as first, socket.create_server((LOOPBACK, 0)) as second:
         port, metrics_port = first.getsockname()[1], second.getsockname()[1]  # It cannot pick its own.
@@ -80,7 +80,7 @@ def _arguments(settings: Settings, worker_address: str, key: str) -> tuple[str, 
         "prometheus-port": metrics_port,
         "api-key": key,
         "worker-urls": f"grpc://{worker_address}",
-        "chat-template": settings.chat_template,
+        "chat-template": settings.chat_template and folder / "chat_template.jinja",  # The copy has no BOM or CRLF.
         "tool-call-parser": settings.tool_call_parser,
     }
     chosen = [f"--{flag}={value}" for flag, value in values.items() if value]
