@@ -25,6 +25,7 @@ struct Scratch {
   SharedTable table;
   Run<float, 4> turned[SPLIT ? 1 : WARPS][32];
   float token_scales[TOKENS];
+  uint64_t scales_found;
 };
 constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(Scratch) - 1280) / WeightSlot::BYTES);
 using ActivationRing = Ring<X_SLOTS, X_BYTES, WARPS>;
@@ -67,17 +68,28 @@ __device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
   at.advance();
 }
 
+__device__ void find_token_scales(const Outputs& outputs, Scratch& scratch, int octet) {
+  float scales[8];
+  token_scales(outputs, 8 * octet, scales);
+#pragma unroll
+  for (int i = 0; i < 8; i++) scratch.token_scales[8 * octet + i] = scales[i];
+  __syncwarp();
+  if (lane_id() == 0) barrier_arrive(&scratch.scales_found);
+}
+
 // The weights run ahead of x by as much as their ring is longer, and do not wait for the previous kernel.
-__device__ void stream(const Args& args, WeightRing& weights, ActivationRing& activations) {
+// This warp has time to spare, so it also finds the tokens' scales, now and then an octet, but all before an item can end.
+__device__ void stream(const Args& args, WeightRing& weights, ActivationRing& activations, Scratch& scratch) {
   Cursor ahead(args);
   for (int i = 0; i < WEIGHT_SLOTS; i++) load_weights(args, weights, ahead);
   await_previous_kernel();
-  int step = 0;
+  int step = 0, octet = SPLIT ? OCTETS : 0;
   for (Cursor at(args); !at.done() || !ahead.done(); step++) {
     if (step >= least(X_SLOTS, WEIGHT_SLOTS)) load_weights(args, weights, ahead);
     if (at.done()) continue;
     activations.copy_boxes<TOKENS, BOXES>(activations.begin_fill(X_BYTES), args.x, 0, at.span * Decoder::SPAN - args.weights.lead);
     activations.end_fill();
+    while (octet < OCTETS && (2 * octet + X_SLOTS <= step || at.ends_item())) find_token_scales(args.outputs, scratch, octet++);
     at.advance();
   }
   weights.finish_filling();
@@ -115,17 +127,9 @@ __device__ void store_partials(const Args& args, const Cursor& at, const Sums& s
   }
 }
 
-__device__ void find_token_scales(const Outputs& outputs, Scratch& scratch, int warp) {
-  float scales[ceil_div(TOKENS, WARPS)];
-  token_scales(outputs, warp, WARPS, scales);
-#pragma unroll
-  for (int i = 0; i < ceil_div(TOKENS, WARPS); i++)
-    if (warp + i * WARPS < TOKENS) scratch.token_scales[warp + i * WARPS] = scales[i];
-  sync_first<32 * WARPS>();
-}
-
 // Each octet is turned in shared memory, so that a lane gets four rows of one token.
 __device__ void write_outputs(const Outputs& outputs, const Cursor& at, const Sums& sums, Scratch& scratch, int warp) {
+  barrier_wait(&scratch.scales_found, 0);
   float* turned = scratch.turned[warp][0].values;
 #pragma unroll
   for (int t = 0; t < TILES; t++) {
@@ -149,18 +153,18 @@ __device__ void write_outputs(const Outputs& outputs, const Cursor& at, const Su
   }
 }
 
-KERNEL(batch_product, 32 * WARPS + 32, 2) {
+CHAINED_KERNEL(batch_product, 32 * WARPS + 32) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  if (threadIdx.x == 0) barrier_init(&shared.scratch.scales_found, OCTETS);
   ActivationRing activations(shared.activations);
   WeightRing weights(shared.weights);
   release_next_kernel();
   const int warp = warp_id();
-  if (warp == WARPS) return stream(args, weights, activations);
+  if (warp == WARPS) return stream(args, weights, activations, shared.scratch);
 
   shared.scratch.table.fill(args.weights, 32 * WARPS);
   if (CODE == TABLE4) sync_first<32 * WARPS>();
   await_previous_kernel();
-  if (!SPLIT) find_token_scales(args.outputs, shared.scratch, warp);
   for (Cursor at(args); !at.done();) {
     if (!SPLIT && CODE != DENSE && threadIdx.x < 2 * at.tiles) prefetch(args.outputs.row_scales + at.first_tile * TILE_ROWS + 8 * threadIdx.x);
     Sums total = {};

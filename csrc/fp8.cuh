@@ -1,4 +1,4 @@
-// FP8 by integer instructions, which every GPU has.
+// FP8, mostly by integer instructions, which every GPU has.
 #pragma once
 #include "common.cuh"
 
@@ -18,6 +18,9 @@ __device__ inline uint32_t e4m3_pair(uint32_t word, int first, int second) { ret
 
 // Four values, each rounded to the nearest E4M3 and at most 448 in size.
 template <class Values> __device__ inline uint32_t to_e4m3(const Values& values, int first, float factor) {
+#if HOPPER && __CUDA_ARCH__
+  return pack_e4m3(values[first] * factor, values[first + 1] * factor) | pack_e4m3(values[first + 2] * factor, values[first + 3] * factor) << 16;
+#else
   uint32_t word = 0;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
@@ -26,4 +29,5 @@ template <class Values> __device__ inline uint32_t to_e4m3(const Values& values,
     word |= ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20 | __float_as_uint(value) >> 31 << 7) << 8 * i;
   }
   return word;
+#endif
 }

@@ -95,7 +95,8 @@ __device__ void multiply(Sums& sums, WeightRing& weights, ActivationRing& activa
       for (int step = 0; step < STEPS; step++)
         if constexpr (DIRECT) warpgroup_mma_of_boxes<TOKENS, ROUNDED>(sums, slot + warp / 4 * 64 * BOX_ROW_BYTES, box, 32 * step);
         else warpgroup_mma<TOKENS>(sums, a[group % 2][step / 2][step % 2], box, 32 * (first_step + step));
-      finish_products<1>();
+      end_products();
+      await_products<1>();
       if (DIRECT) weights.advance();
       if (first_step == 0 && (group > 0 || span > item.first_span)) {
         activations.release(2);
@@ -205,6 +206,7 @@ CLUSTER_KERNEL(matrix_product, 32 * WARPS + 128, SHARERS) {
   } else {
     if constexpr (CROWDED) give_up_registers<FEW_REGISTERS>();
     if (warp == WARPS) return each_item(args, [&](const Item& item) { stream_weights(args, weights, item); });
+    prefetch_map(&args.x.map);
     await_previous_kernel();
     if (warp == WARPS + 1) {
       each_item(args, [&](const Item& item) { stream_activations(args, activations, item); });

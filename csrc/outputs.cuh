@@ -29,15 +29,15 @@ struct Outputs {
   float gain_peak;
 };
 
-// What the sums of N tokens, `apart` from each other, still lack of their input's norm. A whole warp calls it.
-template <int N> __device__ inline void token_scales(const Outputs& outputs, int first_token, int apart, float (&scales)[N]) {
+// What the sums of N consecutive tokens still lack of their input's norm. A whole warp calls it.
+template <int N> __device__ inline void token_scales(const Outputs& outputs, int first_token, float (&scales)[N]) {
   const int count = ceil_div(outputs.norm_width, TILE_ROWS);
   float totals[N] = {};
   for (int base = lane_id(); base < count; base += 256) {
     float parts[N][8];
 #pragma unroll
     for (int i = 0; i < 8 * N; i++)
-      parts[i / 8][i % 8] = outputs.squares[(N == 1 ? first_token : min(first_token + i / 8 * apart, outputs.tokens - 1)) * count + min(base + i % 8 * 32, count - 1)];
+      parts[i / 8][i % 8] = outputs.squares[(N == 1 ? first_token : min(first_token + i / 8, outputs.tokens - 1)) * count + min(base + i % 8 * 32, count - 1)];
 #pragma unroll
     for (int i = 0; i < 8 * N; i++) totals[i / 8] += base + i % 8 * 32 < count ? parts[i / 8][i % 8] : 0;
   }
@@ -48,7 +48,7 @@ template <int N> __device__ inline void token_scales(const Outputs& outputs, int
 
 __device__ inline float token_scale(const Outputs& outputs, int token) {
   float scale[1];
-  token_scales(outputs, token, 0, scale);
+  token_scales(outputs, token, scale);
   return scale[0];
 }
 

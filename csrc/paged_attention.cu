@@ -119,6 +119,16 @@ __device__ void stage_heads(const Args& args, const Item& item, int warp, Scratc
   }
 }
 
+// What stage_heads will read.
+__device__ void prefetch_heads(const Heads& heads, const Item& item, int warp) {
+  const int index = item.split.token_index;
+  for (int head = warp; head < PACK + 2; head += WARPS)
+    if (item.has(head)) prefetch_head<KEY_DIM>(query_of(heads, index, item.first_head + head));
+    else if (PREPARE && heads.keys && head == PACK) prefetch_head<KEY_DIM>(key_of(heads, index, item.kv_head));
+    else if (PREPARE && heads.keys && head == PACK + 1) prefetch_head<VALUE_DIM>(value_of(heads, index, item.kv_head));
+  if (PREPARE && 8 * threadIdx.x < heads.pairing_dim) prefetch_near(angles_of(heads, item.split.token) + 8 * threadIdx.x);
+}
+
 __device__ uint8_t* page_piece(uint8_t* page, int row, int piece) { return page + boxes_offset<PAGE_TOKENS>(row, piece); }
 
 template <int BYTES> __device__ void patch_row(uint8_t* page, int row, const uint8_t (&head)[BYTES]) {
@@ -291,8 +301,11 @@ SMALL_KERNEL(paged_attention, THREADS + 32) {
 
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item(args, index);
+    const int next = index + gridDim.x;
+    if (next < items && lane_id() < 2) prefetch_near(&args.splits[next / pack_count(args)].token + lane_id());
     if (index == blockIdx.x) await_previous_kernel();
     stage_heads(args, item, warp, scratch);
+    if (next < items) prefetch_heads(args.heads, Item(args, next), warp);
     sync_first<THREADS>();
     // An absent head's column computes on whatever is there, and is never output.
     const Element* query = scratch.queries[min(lane_id() / 4, PACK - 1)];

@@ -72,6 +72,8 @@ __device__ inline float reciprocal_fast(float value) {
 // Into L2.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+__device__ inline void prefetch_near(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory"); }
+
 // For memory that another GPU reads or writes meanwhile. Each 8 bytes move as one.
 
 __device__ inline void store_now(uint4* to, uint4 words) {
@@ -119,7 +121,7 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
 }
 
 // Warpgroup products (sm_90 only): four warps, each with 16 rows in `a`, times 64 to 256 rows of a box in shared
-// memory. c[j] is as for mma, for the box's rows 8j to 8j + 7. They run between begin_products and finish_products.
+// memory. c[j] is as for mma, for the box's rows 8j to 8j + 7. A group lies between begin_products and end_products.
 
 #if WARPGROUPS
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -164,14 +166,10 @@ template <int ROWS, bool FP8> __device__ inline void warpgroup_mma_of_boxes(floa
   EVERY_SIZE(FROM_BOXES)
 }
 
+__device__ inline void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
 // Until at most the latest RUNNING groups are unfinished.
 template <int RUNNING = 0> __device__ inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory"); }
-
-// Ends a group, and then waits.
-template <int RUNNING = 0> __device__ inline void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  await_products<RUNNING>();
-}
 
 // A whole warpgroup changes its share of the block's registers.
 template <int COUNT> __device__ inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -253,6 +251,15 @@ __device__ inline bool elect_lane() {
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
+
+// Two bytes, each rounded to the nearest and at most 448 in size.
+__device__ inline uint32_t pack_e4m3(float first, float second) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+__device__ inline void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 __device__ inline void sync_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");

@@ -111,7 +111,7 @@ class Device:
         chunks = [row for row in rows if row.start != CONTINUE]
         assert rows[len(rows) - len(chunks) :] == chunks
         cost = sum(row.count * (1 + (row.start + row.count / 2) / self.context_per_token) for row in chunks)
-        assert cost <= self.limits.tokens * (1.25 if len(chunks) == len(rows) else 0.75) + 1e-6 or [
+        assert cost <= self.limits.tokens * (1.25 if len(chunks) == len(rows) else 1.05) + 1e-6 or [
             row.count for row in chunks
         ] == [1]
 

@@ -33,6 +33,8 @@ static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 static float exp2_fast(float power) { return exp2f(power); }
 static float reciprocal_fast(float value) { return 1 / value; }
 static void prefetch(const void*) {}
+static void prefetch_near(const void*) {}
+static void prefetch_map(const TensorMap*) {}
 static void store_now(uint4* to, uint4 words) { *to = words; }
 static uint4 load_now(const uint4* from) { return *from; }
 static uint64_t nanoseconds() {
@@ -82,8 +84,8 @@ template <int ROWS, bool FP8> static void warpgroup_mma_of_boxes(float (*c)[4], 
     }
 }
 static void begin_products() {}
-template <int RUNNING = 0> static void finish_products() {}
-static void await_products() {}
+static void end_products() {}
+template <int RUNNING = 0> static void await_products() {}
 template <int COUNT> static void give_up_registers() {}
 template <int COUNT> static void take_registers() {}
 template <class T> static void pin(T&) {}

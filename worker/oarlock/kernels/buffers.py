@@ -2,9 +2,11 @@
 
 import math
 from enum import Enum, auto
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -59,6 +61,14 @@ class Buffers:
     def host_tensor(self, dtype: torch.dtype, *shape: int) -> Tensor:
         """Host memory that the device copies to and from without a wait."""
         return torch.zeros(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+
+    def mapped(self, dtype: torch.dtype, count: int) -> tuple[NDArray[Any], Tensor]:
+        """Host memory, and the same as a tensor that kernels read in place."""
+        host = self.host_tensor(dtype, count)
+        if self.device.type != "cuda":
+            return host.numpy(), host
+        exposed = SimpleNamespace(__cuda_array_interface__=host.numpy().__array_interface__, owner=host)
+        return host.numpy(), torch.as_tensor(exposed)
 
     def event(self) -> Any:
         return self._module.Event()

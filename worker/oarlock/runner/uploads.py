@@ -1,6 +1,11 @@
-"""Sets words of the device's state from the host, without waiting for the steps that are still running."""
+"""Sets words of the device's state from the host, without waiting for the steps that are still running.
 
+A request's first token waits for this, so it makes few calls into numpy and torch.
+"""
+
+from array import array
 from collections import deque
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -14,51 +19,38 @@ _IN_FLIGHT = 4
 
 
 class _Staging:
-    """(index, value) pairs on their way: host memory, then a device copy on the side stream, then a scatter."""
+    """Host memory from which the device scatters."""
 
     def __init__(self, buffers: Buffers) -> None:
-        self.host = buffers.host_tensor(torch.int64, _CAPACITY, 2)
-        self.pairs = self.host.numpy()
-        self.device = torch.empty_like(self.host, device=buffers.device)
-        self.copied = buffers.event()
+        self.indices, self.mapped_indices = buffers.mapped(torch.int64, _CAPACITY)
+        self.values, self.mapped_values = buffers.mapped(torch.int32, _CAPACITY)
         self.scattered = buffers.event()
 
 
 class Uploads:
     def __init__(self, words: Tensor, buffers: Buffers) -> None:
         self._words = words
-        self._buffers = buffers
         self._stagings = deque(_Staging(buffers) for _ in range(_IN_FLIGHT))
-        self._count = 0
+        self._indices, self._values = array("q"), array("i")
 
     def put(self, part: Tensor, offset: int, values: ArrayLike) -> None:
         """Sets consecutive words of `part`, a contiguous view of the state, from `offset` on."""
-        values = np.asarray(values, dtype=np.int32).ravel()
-        self.put_at(part, np.arange(offset, offset + len(values)), values)
+        words, first = np.asarray(values, dtype=np.int32), int(part.storage_offset()) + offset
+        self._indices.extend(range(first, first + words.size))
+        self._values.frombytes(words.tobytes())
 
-    def put_at(self, part: Tensor, offsets: ArrayLike, values: ArrayLike) -> None:
-        indices, values = np.asarray(offsets) + int(part.storage_offset()), np.asarray(values)
-        while len(indices):
-            if self._count == 0:
-                self._stagings[0].scattered.synchronize()
-            room = self._stagings[0].pairs[self._count : self._count + len(indices)]
-            room[:, 0], room[:, 1] = indices[: len(room)], values[: len(room)]
-            indices, values = indices[len(room) :], values[len(room) :]
-            self._count += len(room)
-            if self._count == _CAPACITY:
-                self.flush()
+    def put_at(self, part: Tensor, offsets: Iterable[int], values: Iterable[int]) -> None:
+        first = int(part.storage_offset())
+        self._indices.extend(first + offset for offset in offsets)
+        self._values.extend(values)
 
     def flush(self) -> None:
         """Later work on the current stream sees all that was put."""
-        if self._count == 0:
-            return
-        staging = self._stagings[0]
-        pairs = staging.device[: self._count]
-        with self._buffers.on(self._buffers.upload_stream):
-            pairs.copy_(staging.host[: self._count], non_blocking=True)
-            staging.copied.record()
-        staging.copied.wait()
-        self._words.scatter_(0, pairs[:, 0], pairs.view(torch.int32)[:, 2])
-        staging.scattered.record()
-        self._stagings.rotate()
-        self._count = 0
+        while count := min(len(self._indices), _CAPACITY):
+            staging = self._stagings[0]
+            self._stagings.rotate()
+            staging.scattered.synchronize()
+            staging.indices[:count], staging.values[:count] = self._indices[:count], self._values[:count]
+            del self._indices[:count], self._values[:count]
+            self._words.scatter_(0, staging.mapped_indices[:count], staging.mapped_values[:count])
+            staging.scattered.record()

@@ -4,16 +4,19 @@ import math
 
 from oarlock.core.plan import StepLimits
 
-# Of a step's tokens, in time. Running streams wait for each step, so they get shorter ones.
-_SHARE_BESIDE_STREAMS, _SHARE_ALONE = 0.75, 1.25
+# Of a step's tokens, in time. Running streams wait for each step, so they get shorter ones, unless a backlog of
+# requests makes the efficiency of full steps matter more.
+_SHARE_BESIDE_STREAMS, _SHARE_WITH_BACKLOG, _SHARE_ALONE = 0.75, 1.05, 1.25
+_BACKLOG = 4
 
 
 class PrefillBudget:
     """Counts time in tokens at the start of a context; each `context_per_token` positions attended to cost one more."""
 
-    def __init__(self, limits: StepLimits, context_per_token: float, decode_rows: int) -> None:
+    def __init__(self, limits: StepLimits, context_per_token: float, decode_rows: int, waiting: int) -> None:
         self._context_per_token = context_per_token
-        self._time = limits.tokens * (_SHARE_BESIDE_STREAMS if decode_rows else _SHARE_ALONE)
+        share = _SHARE_WITH_BACKLOG if waiting >= _BACKLOG else _SHARE_BESIDE_STREAMS
+        self._time = limits.tokens * (share if decode_rows else _SHARE_ALONE)
         self._tokens = limits.tokens - decode_rows
         self._logits = limits.logits - decode_rows
         self._least = 1  # The first chunk gets a token whatever it costs, so prefill always moves.

@@ -202,7 +202,8 @@ class Scheduler:
         self._waiting.add(sequence, resumed=True)
 
     def _plan_prefill(self, plan: StepPlan) -> list[tuple[Sequence, Row]]:
-        budget = PrefillBudget(self._limits, self._context_per_token, len(plan.rows))
+        waiting = len(self._sequences) - len(self._running)
+        budget = PrefillBudget(self._limits, self._context_per_token, len(plan.rows), waiting)
         chunks = []
         while sequence := self._prefilling or self._admit(plan, budget):
             start, scored = sequence.planned, sequence.request.score

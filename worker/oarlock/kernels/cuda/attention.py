@@ -16,6 +16,7 @@ from oarlock.kernels.state import DeviceState, StepShape
 _MAX_SPLITS = 64
 _ROUND = 6 * PAGE_TOKENS  # The most positions that a block loads at once.
 _PACK = 8  # Query heads that share one read of their KV head.
+_LONGEST_RUN = 8  # Heads that a warp prepares at once, where there are enough to fill the GPU.
 _SPLIT_WORDS, _TILE_WORDS = 16, 4
 _NO_WINDOW = 2**30
 _LOG2_E = math.log2(math.e)
@@ -100,16 +101,18 @@ class PagedAttention:
             "out": out,
         }
         if not shape.decoding:
-            warps = shape.tokens * (len(heads.shard.queries) + 2 * len(heads.shard.kv))
+            per_token = len(heads.shard.queries) + 2 * len(heads.shard.kv)
+            run = min(ceil_div(shape.tokens * per_token, 32 * launcher.gpu.sms), _LONGEST_RUN)
             launcher.launch_small(
                 "prepare_qkv",
-                ceil_div(warps, 8),
+                ceil_div(shape.tokens * ceil_div(per_token, run), 8),
                 256,
                 shape.tokens,
                 defines,
                 heads=arguments["heads"],
                 tokens=self._state.tokens,
                 token_count=shape.tokens,
+                run=run,
             )
         places = places if shape.tokens <= VECTOR_TOKENS else None
         self._decode(heads, shape, defines, arguments | {"places": places})
@@ -143,7 +146,7 @@ class PagedAttention:
             "prefill_attention",
             defines | {"WARPS": warps, "WARPGROUPS": int(gpu.has_warpgroup_products)},
             (gpu.sms, 1),
-            32 * (warps + (4 if defines["FP8_KV"] else 1)),
+            32 * (warps + 4),
             shared_bytes=gpu.shared_bytes,
             key_runs=launcher.boxed(pages.keys, 64),
             value_runs=launcher.boxed(pages.values, 64),

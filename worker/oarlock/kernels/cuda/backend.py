@@ -207,14 +207,16 @@ class CudaBackend:
         rule = product.matrix.activations
         assert rule is not None
         (tokens, columns), by_group = x.values.shape, rule.scaling == "group"
-        space = self._buffers.view(Region.INPUT, torch.uint8, tokens * (columns + 4 * (columns // 128 if by_group else 1)))
+        space = self._buffers.view(
+            Region.INPUT, torch.uint8, tokens * (columns + 4 * (columns // 128 if by_group else 1))
+        )
         codes = space[: tokens * columns].view(torch.float8_e4m3fn).view(tokens, columns)
         scales = space[tokens * columns :].view(torch.float32)
         self._launcher.launch(
             "quantize_rows",
-            {"BY_GROUP": int(by_group)},
+            {"BY_GROUP": int(by_group), "PIECES": ceil_div(columns, 256 * PIECE)},
             (tokens, 1),
-            512,
+            256,
             x=x.values,
             codes=codes,
             scales=scales,

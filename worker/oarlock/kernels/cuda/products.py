@@ -195,4 +195,5 @@ def _batch_tiling(gpu: Gpu, matrix: Matrix) -> _BatchTiling:
 
     # Seven warps leave the registers for two tiles' totals as well as their strands.
     choices = [(False, 8, 1), (True, 8, 1), *([(False, 7, 2), (True, 8, 2)] if matrix.tiled else ())]
+    choices += [(True, 8, 3)] if matrix.tiled and matrix.table is None else []
     return min((spread(*choice) for choice in choices), key=cost)
