@@ -80,7 +80,7 @@ struct Search {
       __syncthreads();
       key |= uint32_t(chosen_byte) << shift, k -= chosen_above;
     }
-    return from_ordered(key);
+    return key ? from_ordered(key) : -INFINITE;  // A mask may leave fewer than k.
   }
 
   __device__ float weight_from(float floor, const Draw& draw, float peak) const {
@@ -139,14 +139,14 @@ __device__ int runner_up(const Search& search, const Band& band, const Draw& dra
 KERNEL(pick_token, THREADS, 1) {
   __shared__ float peaks[THREADS], listed_peaks[THREADS];
   const Logits& logits = args.logits;
-  const int bands = ceil_div(logits.vocab_size, BAND), token_index = logits.logit_tokens[blockIdx.x];
+  const int bands = ceil_div(logits.vocab_size, BAND), token_index = token_of_row(logits, blockIdx.x);
   if (token_index < 0) return await_previous_kernel();
   const Token token = logits.tokens[token_index];
   const Slot sampling = logits.slots[token.slot];
   await_previous_kernel();
   const Band band = threadIdx.x < bands ? args.bands[blockIdx.x * bands + threadIdx.x] : Band{-INFINITE, 0, -INFINITE, -INFINITE};
   const float* raw = logits.raw + int64_t(blockIdx.x) * logits.stride;
-  const float* adjusted = is_adjusted(sampling) ? logits.adjusted + int64_t(blockIdx.x) * logits.stride : raw;
+  const float* adjusted = is_adjusted(logits, sampling) ? logits.adjusted + int64_t(blockIdx.x) * logits.stride : raw;
   int& next = logits.history[int64_t(token.slot) * logits.history_stride + token.position + 1];
   Result& result = args.results[blockIdx.x];
   peaks[threadIdx.x] = band.peak, listed_peaks[threadIdx.x] = band.listed_peak;

@@ -7,10 +7,12 @@ constexpr int PER_LANE = BAND / 32;
 
 struct Logits {
   float* raw;       // [rows, stride]
-  float* adjusted;  // The same after bias and penalties; written only for rows that have some.
+  float* adjusted;  // The same after mask, bias and penalties; written only for rows that have some.
   const int* logit_tokens;
   const Token* tokens;
   const Slot* slots;
+  const int* mask_places;  // Null except in a redraw: each row's mask, or -1 to leave the row as it is.
+  const uint32_t* masks;   // [masks, ceil(token_limit / 32)], with a bit set for each token that may be drawn.
   int* history;
   int history_stride;
   int stride;
@@ -56,7 +58,14 @@ struct alignas(16) Band {
 __device__ inline bool has_penalties(const Slot& sampling) {
   return sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
 }
-__device__ inline bool is_adjusted(const Slot& sampling) { return has_penalties(sampling) || sampling.bias_count > 0; }
+__device__ inline bool is_adjusted(const Logits& logits, const Slot& sampling) {
+  return logits.masks || has_penalties(sampling) || sampling.bias_count > 0;
+}
+
+// The index of the token that a row of logits follows, or -1 where there is nothing to draw.
+__device__ inline int token_of_row(const Logits& logits, int row) {
+  return logits.masks && logits.mask_places[row] < 0 ? -1 : logits.logit_tokens[row];
+}
 
 __device__ inline int id_in_band(int band, int i) { return band * BAND + i / 4 * 128 + lane_id() * 4 + i % 4; }
 

@@ -1,4 +1,4 @@
-// scan_logits: applies bias and penalties, and sums up each band of 512 logits for pick_token.
+// scan_logits: applies any mask, bias and penalties, and sums up each band of 512 logits for pick_token.
 //
 // Penalties count the slot's tokens up to the row's position afresh, so they need no state of their own.
 // Shapes:  bands [rows, band_count], of which any past the logits are empty; biases [slots, bias_stride].
@@ -22,6 +22,13 @@ struct Args {
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCK_IDS = WARPS * BAND;
 constexpr int IN_PROMPT = 1 << 30;  // Beside a count of occurrences in the output.
+
+__device__ void apply_mask(const Logits& logits, int row, int band, float (&values)[PER_LANE]) {
+  const uint32_t* mask = logits.masks + logits.mask_places[row] * ceil_div(logits.token_limit, 32);
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i++)
+    if (const int id = id_in_band(band, i); id < logits.token_limit && !(mask[id / 32] >> id % 32 & 1)) values[i] = -INFINITE;
+}
 
 __device__ void adjust(const Args& args, const Token& token, const Slot& sampling, int band, float (&values)[PER_LANE]) {
   __shared__ float bias[BLOCK_IDS];
@@ -64,7 +71,7 @@ KERNEL(scan_logits, THREADS, 4) {
   release_next_kernel();
   const Logits& logits = args.logits;
   const int row = blockIdx.y, band = blockIdx.x * WARPS + warp_id();
-  const int token_index = logits.logit_tokens[row];
+  const int token_index = token_of_row(logits, row);
   if (token_index < 0) return await_previous_kernel();
   const Token token = logits.tokens[token_index];
   const Slot sampling = logits.slots[token.slot];
@@ -85,7 +92,8 @@ KERNEL(scan_logits, THREADS, 4) {
   }
   summary.raw_total = warp_sum(summary.raw_total);
   summary.peak = summary.listed_peak = peak_of(values);
-  if (is_adjusted(sampling)) {
+  if (is_adjusted(logits, sampling)) {
+    if (logits.masks) apply_mask(logits, row, band, values);
     adjust(args, token, sampling, band, values);
     summary.peak = peak_of(values);
   }

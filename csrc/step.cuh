@@ -36,5 +36,5 @@ struct alignas(16) QueryTile {
 struct Slot {
   uint64_t seed;
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
-  int top_k, top_logprobs, score, prompt_tokens, bias_count, angle_offset, adapter, unused;
+  int top_k, top_logprobs, score, prompt_tokens, bias_count, angle_offset, adapter, constrained;
 };

@@ -13,7 +13,7 @@ import pytest
 from google.protobuf.json_format import Parse
 
 from oarlock.api import generation_pb2 as pb
-from oarlock.core.requests import Sampling
+from oarlock.core.requests import Constraint, Sampling
 from tests.driver.expect import eventually, status
 from tests.driver.stand_in import emits, logprob
 from tests.driver.toy import EOS, ids
@@ -69,9 +69,29 @@ def test_zero_means_unset_except_for_temperature_and_seed(engine):
     assert [each.sampling for each in replica.requests] == expected
 
 
+def test_each_constraint_reaches_the_replica(engine):
+    cases = [
+        ({"json_schema": "{}"}, Constraint("json_schema", "{}")),
+        ({"json_object": True}, Constraint("json_schema", '{"type": "object"}')),
+        ({"json_object": False}, None),
+        ({"regex": ""}, Constraint("regex", "")),
+        ({"grammar": "g"}, Constraint("grammar", "g")),
+        ({"choice": {"choices": ["a", "é"]}}, Constraint("choices", '["a", "é"]')),
+    ]
+    with engine() as (stub, replica):
+        for fields, constraint in cases:
+            list(stub.Generate(request(max_tokens=1, **fields)))
+            assert replica.requests[-1].constraint == constraint
+
+
 def test_what_cannot_be_honoured_is_refused(engine, caplog):
     with engine() as (stub, replica):
-        for field, value in [("regex", "a+"), ("min_tokens", 2), ("prompt_logprobs", 0), ("max_tokens", 2**32 - 1)]:
+        for field, value in [
+            ("structural_tag", "{}"),
+            ("min_tokens", 2),
+            ("prompt_logprobs", 0),
+            ("max_tokens", 2**32 - 1),
+        ]:
             with status("INVALID_ARGUMENT", field):
                 list(stub.Generate(request(**{field: value})))
         with status("UNIMPLEMENTED"):

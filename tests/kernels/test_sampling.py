@@ -6,10 +6,10 @@ import torch
 from msgspec.structs import replace
 
 from oarlock.core.arithmetic import round_up
-from oarlock.core.plan import Admission, StepLimits
+from oarlock.core.plan import Admission, StepLimits, mask_words
 from oarlock.core.requests import Sampling
 from oarlock.kernels.buffers import Buffers
-from oarlock.kernels.state import RESULT, Purpose, StepShape
+from oarlock.kernels.state import RESULT, Masks, Purpose, StepShape
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 from tests.kernels.rig import CPU, Rig
@@ -47,10 +47,13 @@ def begin(rig, admissions, logits, token_limit):
     return ours.copy_(logits)
 
 
-def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=Purpose.PLAIN):
-    state = rig.reference.state
-    rig.cuda.sample(begin(rig, admissions, logits, token_limit), token_limit, softcap, purpose)
+def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=Purpose.PLAIN, masks=None):
+    state, ours = rig.reference.state, begin(rig, admissions, logits, token_limit)
+    rig.cuda.sample(ours, token_limit, softcap, purpose)
     rig.reference.sample(logits, token_limit, softcap, purpose)
+    if masks:
+        rig.cuda.redraw(ours, token_limit, softcap, Masks(*(part.to(rig.device) for part in masks)))
+        rig.reference.redraw(logits, token_limit, softcap, masks)
     assert torch.equal(rig.cuda.state.history.cpu(), state.history)
     assert torch.equal(rig.cuda.state.second_guesses.cpu(), state.second_guesses)
     got, want = (s.results[: len(admissions)].cpu().numpy().view(RESULT)[:, 0] for s in (rig.cuda.state, state))
@@ -75,6 +78,41 @@ def test_sampling_matches_reference(target, vocabulary, token_limit):
     assert got["top"]["id"].tolist() == want["top"]["id"].tolist()
     np.testing.assert_allclose(got["logprob"], want["logprob"], atol=1e-4)
     np.testing.assert_allclose(got["top"]["logprob"], want["top"]["logprob"], atol=1e-4)
+
+
+@pytest.mark.parametrize(("vocabulary", "token_limit"), [(3000, 2990), (128_256, 128_256)])
+def test_a_redraw_keeps_to_the_masks_and_leaves_other_rows_alone(target, vocabulary, token_limit):
+    if target.emulated and (target.portable or vocabulary > 10_000):
+        pytest.skip("slow to emulate, and the same code")
+    rows, pick = 32, random.Random(2)
+    rig = Rig(target, limits=StepLimits(rows, 64, 64, LENGTH))
+    logits = rig.random(rows, vocabulary, scale=3)
+    samplings = [random_sampling(pick, vocabulary) for _ in range(rows - 8)]
+    samplings += [Sampling(temperature=9, top_k=50, top_p=0.9, seed=seed) for seed in range(8)]  # Some with under 50.
+    admissions = [Admission(slot, [1] * LENGTH, PROMPT, samplings[slot], constrained=True) for slot in range(rows)]
+    free = sample_on_both(rig, admissions, logits, token_limit, softcap=20)[1].copy()
+
+    allowed = np.zeros((rows, 32 * mask_words(token_limit)), dtype=bool)
+    for place, mask in enumerate(allowed):
+        mask[pick.sample(range(token_limit), (1, 5, 20, 2000)[place % 4])] = True
+    bits = torch.from_numpy(np.packbits(allowed, axis=1, bitorder="little").view(np.int32))
+    places = torch.tensor([-1 if row % 7 == 3 else rows - 1 - row for row in range(rows)], dtype=torch.int32)
+    got, want = sample_on_both(rig, admissions, logits, token_limit, softcap=20, masks=Masks(places, bits))
+    for row, (place, token) in enumerate(zip(places.tolist(), got["id"], strict=True)):
+        assert allowed[place, token] if place >= 0 else token == free["id"][row]
+    assert got["top"]["id"].tolist() == free["top"]["id"].tolist()
+    np.testing.assert_allclose(got["logprob"], want["logprob"], atol=1e-4)
+
+
+def test_only_constrained_slots_adopt_the_results(target):
+    rig = Rig(target, limits=StepLimits(40, 64, 64, LENGTH))
+    admissions = [Admission(slot, [1] * LENGTH, PROMPT, Sampling(), constrained=slot % 2 == 0) for slot in range(35)]
+    begin(rig, admissions, rig.random(40, 8), 8)
+    for backend in (rig.cuda, rig.reference):
+        backend.state.results[:, 0] = torch.arange(64) - 1
+        backend.adopt(40)
+        want = [1 if slot % 2 else max(slot - 1, 0) for slot in range(35)] + [0] * 5
+        assert backend.state.history[:, LENGTH - 1].tolist() == want
 
 
 def test_a_row_that_is_not_finite_fails_alone(target):

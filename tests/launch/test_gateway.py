@@ -5,11 +5,13 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import grpc
+import jsonschema
 import psutil
 import pytest
 from tokenizers import Tokenizer
 
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from oarlock.grammar.schema import enforceable
 from tests.cli.process import is_running, serving
 from tests.driver.expect import eventually, http, status
 from tests.driver.stand_in import StandIn, driver_before
@@ -94,6 +96,25 @@ def test_a_tool_call_is_parsed(served):
     assert (call.function.name, json.loads(call.function.arguments)) == ("tide", {"port": "Cork"})
 
 
+def test_a_response_format_and_a_forced_tool_become_schemas(served):
+    def constrain(answer, **fields):
+        served.answer = json.dumps(answer) + "<|im_end|>"
+        message = served.client().chat.completions.create(**HELLO, **fields).choices[0].message
+        schema = enforceable(json.loads(served.replica.requests[-1].constraint.text))
+        jsonschema.validate(answer, schema)
+        assert not jsonschema.Draft202012Validator(schema).is_valid([{"port": 1}])
+        return message
+
+    port, cork = {"type": "object", "properties": {"port": {"type": "string"}}}, {"port": "Cork"}
+    for shape in ({"type": "json_object"}, {"type": "json_schema", "json_schema": {"name": "port", "schema": port}}):
+        assert json.loads(constrain(cork, response_format=shape).content) == cork
+    tools = [{"type": "function", "function": {"name": "tide", "parameters": port}}]
+    named = {"type": "function", "function": {"name": "tide"}}
+    for choice, answer in [(named, cork), ("required", [{"name": "tide", "parameters": cork}])]:
+        [call] = constrain(answer, tools=tools, tool_choice=choice).tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("tide", cork)
+
+
 def test_tenants_salts_and_priorities_pass_the_gateway(served):
     served.answer = "<|im_end|>"
     for key, extra in [("one", {}), ("two", {}), ("one", {"cache_salt": "s"}), ("one", {"priority": -4, "rid": "x"})]:
@@ -116,7 +137,7 @@ def test_bad_requests_are_refused_with_their_cause(served):
         ("priority", {"priority": 101}),
         ("only text", {"messages": [picture]}),
         ("chat_template", {"chat_template": "{{ 1 }}"}),
-        ("not supported", {"response_format": {"type": "json_object"}}),
+        ("not supported", {"min_tokens": 2}),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):
             served.client().chat.completions.create(**HELLO, extra_body=fields)

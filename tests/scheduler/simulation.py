@@ -74,6 +74,9 @@ class Device:
             pages = self.slots[grant.slot].pages
             assert grant.index == len(pages)
             pages += grant.pages
+        for rewind in plan.rewinds:
+            self.slots[rewind.slot].length = rewind.length
+            del self.slots[rewind.slot].tokens[rewind.length + 1 :]
         if plan.round:
             return self.run_round(plan.rows)
         # As on a GPU, every row writes its keys before any row attends.

@@ -1,5 +1,6 @@
 """Keyword arguments to request messages. The server checks the values."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
@@ -36,6 +37,10 @@ class GenerateOptions(ScoreOptions, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     cache_salt: str | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
 
 
 class InvalidRequest(grpc.RpcError, ValueError):
@@ -51,9 +56,20 @@ class InvalidRequest(grpc.RpcError, ValueError):
 def build_request(kind: type[MessageT], /, **fields: Any) -> MessageT:
     request = kind()
     for name, value in fields.items():
-        field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
-        try:
-            request.MergeFrom(kind(**field))  # One at a time, since protobuf's errors do not name the field.
+        try:  # One at a time, since protobuf's errors do not name the field.
+            request.MergeFrom(kind(**{name: _as_field(name, value)}))
         except (TypeError, ValueError, OverflowError) as error:
             raise InvalidRequest(f"{name}: {error}") from None
     return request
+
+
+def _as_field(name: str, value: Any) -> Any:
+    if name == "stop" and isinstance(value, str):
+        return [value]
+    if name == "json_schema" and not isinstance(value, str | None):
+        return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
+    if name == "choices" and value is not None:
+        if isinstance(value, str):
+            raise TypeError("expected a list of strings, and not one string")
+        return {"texts": value}
+    return value

@@ -1,4 +1,4 @@
-"""Typed messages between the processes of one server, over TCP.
+"""Typed messages between the processes of one server, over TCP or a socket pair.
 
 The side that connects first proves that it knows the secret. After that, each frame is a 4-byte length and one
 msgpack message, decoded only into the type that the receiver named.
@@ -64,7 +64,8 @@ class Channel:
 
     def __init__(self, connection: socket.socket, receives: Any) -> None:
         connection.setblocking(True)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket = connection
         self._frames = _Frames(receives)
         self._buffer = memoryview(bytearray(_READ_BYTES))
@@ -77,6 +78,9 @@ class Channel:
         except ConnectionError as error:
             raise ChannelClosed from error
         return cls(connection, receives)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def send(self, message: object) -> None:
         try:

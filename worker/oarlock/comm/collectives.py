@@ -46,6 +46,11 @@ class Collectives:
         if self._active:
             dist.all_gather_into_tensor(parts.flatten(0, 1), part)
 
+    def broadcast(self, tensor: Tensor) -> None:
+        """From rank 0."""
+        if self._active:
+            dist.broadcast(tensor, 0)
+
     def exchange(self, number: int) -> list[int]:
         """Every rank's number, in rank order. It waits for the device, so it is for start-up."""
         if not self._active:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from oarlock.core.arithmetic import ceil_div
 from oarlock.core.requests import Sampling
 
 PAGE_TOKENS = 16
@@ -30,6 +31,7 @@ class Admission(Struct, frozen=True, array_like=True):
     score: bool = False
     adapter: int = NO_ADAPTER  # A slot of the adapter pool.
     long_rope: bool = False  # Every position of this slot uses the long frequencies.
+    constrained: bool = False  # Its tokens are drawn under masks.
 
 
 class PageGrant(Struct, frozen=True, array_like=True):
@@ -38,6 +40,13 @@ class PageGrant(Struct, frozen=True, array_like=True):
     slot: int
     index: int
     pages: list[int]
+
+
+class Rewind(Struct, frozen=True, array_like=True):
+    """Takes a slot back to `length` computed tokens, after a row whose mask came too late."""
+
+    slot: int
+    length: int
 
 
 class Row(Struct, frozen=True, array_like=True):
@@ -74,13 +83,19 @@ class AdapterLoad(Struct, frozen=True, array_like=True):
 
 
 class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
-    """Adapters are loaded first, and the rest is applied in the order of its fields. A slot has at most one row."""
+    """Admissions are applied before grants, and rows after all the rest. A slot has at most one row."""
 
     admissions: list[Admission]
     grants: list[PageGrant]
     rows: list[Row]
     adapter_loads: list[AdapterLoad] = []
     round: Round | None = None
+    rewinds: list[Rewind] = []
+
+
+def mask_words(token_limit: int) -> int:
+    """A mask allows token t if bit t % 32 of its word t // 32 is set."""
+    return ceil_div(token_limit, 32)
 
 
 class StepResult(NamedTuple):

@@ -8,7 +8,8 @@ MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024  # Entries; each slot on the device has room for this many.
 GREEDY_BELOW = 1e-5  # Dividing float32 logits by a smaller temperature leaves no room for noise.
 
-Finish = Literal["stop", "length", "non_finite"]
+Finish = Literal["stop", "length", "non_finite", "refused", "failed"]
+ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -26,6 +27,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logprobs: int | None = None  # How many likeliest tokens to list beside the chosen one's logprob.
 
 
+class Constraint(Struct, frozen=True):
+    """What the output must match. The driver has checked only its size."""
+
+    kind: ConstraintKind
+    text: str  # For choices, a JSON list.
+
+
 class Request(Struct, frozen=True, tag=True):
     """Generate up to max_tokens after token_ids or, with `score`, rate each of token_ids after the first."""
 
@@ -41,6 +49,7 @@ class Request(Struct, frozen=True, tag=True):
     client: int = 0  # Clients take turns.
     priority: int = 0  # Lower starts sooner.
     due: float = 0.0  # On the driver's clock, so only for ordering. The driver cancels what is overdue.
+    constraint: Constraint | None = None
 
 
 class Output(Struct, array_like=True):
@@ -52,3 +61,4 @@ class Output(Struct, array_like=True):
     top_logprobs: list[list[tuple[int, float]]] | None = None
     finish: Finish | None = None
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache; set in a request's first output.
+    error: str = ""  # Why its constraint was "refused", or "failed" through no known fault of its own.

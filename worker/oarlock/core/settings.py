@@ -93,6 +93,7 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     rank: int
     device: str  # "cpu" or "cuda:N"
     token_limit: int  # Ids from here up have a row in the head but none in the tokenizer, and are never output.
+    eos_ids: tuple[int, ...] = ()  # One of them ends a constrained output.
     driver_address: tuple[str, int]
     control_address: tuple[str, int]
     secret: bytes  # Authenticates every channel of this replica.

@@ -54,6 +54,9 @@ class Call:
         choice = self._choices[index]
         if output.finish == "non_finite":
             return self.fail(CallError(StatusCode.INTERNAL, "the model's logits were not finite"))
+        if output.error:
+            code = StatusCode.INVALID_ARGUMENT if output.finish == "refused" else StatusCode.INTERNAL
+            return self.fail(CallError(code, output.error))
         if choice.unread >= self._unread_limit:
             excess = "the client has stopped reading" if self._pacer else "the reply is too large for one message"
             return self.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"{excess}: {choice.unread} entries are unsent"))

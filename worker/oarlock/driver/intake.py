@@ -14,6 +14,7 @@ from oarlock.api import generation_pb2 as pb
 from oarlock.api import limits
 from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS, Request, Sampling
 from oarlock.driver.checks import check_count, check_id, check_range, check_sampling, check_stops, check_token_ids
+from oarlock.driver.constraints import read_constraint
 from oarlock.driver.errors import CallError, InvalidArgument
 from oarlock.driver.model import ServedModel
 from oarlock.driver.visit import Usage, Visit
@@ -47,6 +48,7 @@ class Intake:
         check_count("stop_token_ids", message.stop_token_ids, limits.MAX_STOP_TOKEN_IDS)
         check_token_ids("stop_token_ids", message.stop_token_ids, model.vocab_size)
         sampling, cache_salt = self._sampling(message), _cache_salt(visit.caller.tenant, message.cache_salt)
+        constraint = read_constraint(message, model)
         token_ids = await self._token_ids(message, message.max_tokens or 1, capacity)
 
         request = replace(
@@ -54,10 +56,12 @@ class Intake:
             max_tokens=message.max_tokens or capacity - len(token_ids),
             stop_token_ids=frozenset(message.stop_token_ids).union(() if message.ignore_eos else model.eos_ids),
             cache_salt=cache_salt,
+            constraint=constraint,
         )
         seeds = (_choice_seed(sampling.seed, index) for index in range(choices))
         requests = [replace(request, sampling=replace(sampling, seed=seed)) for seed in seeds]
-        return Job(requests, message.stop[:] or model.defaults.stops, visit.usage)
+        default_stops = [] if constraint else model.defaults.stops  # They would cut a valid output short.
+        return Job(requests, message.stop[:] or default_stops, visit.usage)
 
     async def scoring(self, message: pb.ScoreRequest, visit: Visit) -> Job:
         sampling = Sampling(logprobs=self._logprobs(message) or 0)

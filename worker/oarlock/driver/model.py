@@ -35,6 +35,10 @@ class ServedModel:
             return self.defaults.eos_ids | {self.encoder.eos_id}
         return self.defaults.eos_ids
 
+    @property
+    def drawable_eos_ids(self) -> tuple[int, ...]:
+        return tuple(sorted(token for token in self.eos_ids if 0 <= token < self.token_limit))
+
 
 def read_model(settings: Settings, access: Access, folder: Path, spec: ModelSpec) -> ServedModel:
     encoder = TextEncoder(folder, settings.chat_template) if (folder / "tokenizer.json").exists() else None

@@ -37,6 +37,7 @@ class _Body(msgspec.Struct):
     priority: int | None = None
     cache_salt: str | None = None
     logit_bias: dict[int, float] | None = None
+    min_tokens: int | None = None
 
 
 class OpenAiFront:
@@ -75,6 +76,8 @@ class OpenAiFront:
     def _read_extras(self, body: _Body, request_id: str | None) -> pb.GenerateRequest:
         if body.chat_template:
             raise ValueError("chat_template cannot come from a request")
+        if body.min_tokens:  # The gateway would drop it.
+            raise ValueError("min_tokens is not supported")
         if isinstance(body.prompt, list) and len(body.prompt) > MAX_CHOICES:
             raise ValueError(f"prompt has {len(body.prompt)} entries; the limit is {MAX_CHOICES}")
         parts = (part for message in body.messages if isinstance(message.content, list) for part in message.content)

@@ -8,6 +8,7 @@ from oarlock.core.messages import Cancel, DropAdapter, Outputs
 from oarlock.core.plan import StepPlan
 from oarlock.core.requests import Request
 from oarlock.engine.control import Control
+from oarlock.engine.guide import Guide
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
 
@@ -15,7 +16,7 @@ ToFollower = StepPlan | DropAdapter
 
 
 def lead(
-    driver: Channel, followers: Sequence[Channel], scheduler: Scheduler, runner: Runner, control: Control
+    driver: Channel, followers: Sequence[Channel], scheduler: Scheduler, runner: Runner, guide: Guide, control: Control
 ) -> NoReturn:
     """Until a channel closes."""
 
@@ -25,22 +26,30 @@ def lead(
         _carry_out(message, runner, control)
 
     while True:
-        for message in driver.receive(wait=scheduler.idle):
+        for message in driver.receive(wait=scheduler.idle and guide.idle):
             if isinstance(message, Request):
-                scheduler.submit(message)
+                (guide if message.constraint else scheduler).submit(message)
             elif isinstance(message, Cancel):
                 scheduler.cancel(message.id)
+                guide.cancel(message.id)
             else:
                 order(message)
+        guide.poll()
         plan = scheduler.plan()
         if plan is not None:
             order(plan)
-        outputs = []
+        stalled, outputs = plan is None and not runner.steps_in_flight, []
         if runner.steps_in_flight == STEPS_IN_FLIGHT or (plan is None and runner.steps_in_flight):
             outputs = scheduler.commit(runner.collect())
+        outputs += guide.advance(outputs)
         if outputs or scheduler.idle:
             guesses = scheduler.guesses, scheduler.right_guesses
             driver.send(Outputs(outputs, scheduler.used_pages, *guesses, scheduler.running))
+        if runner.awaits_masks:
+            guide.settle()
+        elif stalled and not guide.idle:
+            guide.wait(driver)
+            control.steps += 1  # Waiting for a grammar is not a hang.
 
 
 def follow(leader: Channel, runner: Runner, control: Control) -> NoReturn:

@@ -17,8 +17,10 @@ from oarlock.core.settings import RankConfig
 from oarlock.core.sharding import Shard
 from oarlock.core.spec import ModelSpec
 from oarlock.engine.control import Control
+from oarlock.engine.guide import Guide
 from oarlock.engine.loading import load_model, start_runner
 from oarlock.engine.loop import ToFollower, follow, lead
+from oarlock.grammar.messages import Setup
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation import Speculator
 
@@ -76,8 +78,11 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
         decoder.spec.long_rope_after,
         Speculator(costs, forced=config.settings.speculation == "always") if costs else None,
     )
+    most_requests = config.settings.max_queue + config.settings.max_streams * config.settings.replicas
+    setup = Setup(config.folder, config.token_limit, config.eos_ids, most_requests)
+    guide = stack.enter_context(closing(Guide(setup, scheduler, runner)))
     upstream.send(ready)
-    lead(upstream, followers, scheduler, runner, control)
+    lead(upstream, followers, scheduler, runner, guide, control)
 
 
 def _connect(config: RankConfig, collectives: Collectives) -> tuple[Channel, list[Channel]]:

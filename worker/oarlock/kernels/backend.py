@@ -10,7 +10,7 @@ from oarlock.core.spec import Activation
 from oarlock.formats.corrected import CorrectedWeight
 from oarlock.formats.weight import Weight
 from oarlock.kernels.operands import Activations, Change, Heads, KvPages, Matrix, Norm, Product, ProductKernel, Qkv
-from oarlock.kernels.state import DeviceState, Purpose, StepShape
+from oarlock.kernels.state import DeviceState, Masks, Purpose, StepShape
 
 
 class Backend(Protocol):
@@ -76,6 +76,12 @@ class Backend(Protocol):
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         """Fills state.results, and appends each drawn token to its slot's history."""
+
+    def redraw(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
+        """After `sample` of the same logits: replaces the result and the token of each row that has a mask."""
+
+    def adopt(self, rows: int) -> None:
+        """Replaces each constrained slot's drawn token with the one in the first `rows` of state.results."""
 
     def nominate(self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None) -> Tensor:
         """A few float32 words for each row of one rank's logits. No rank has more than `widest` of those."""

@@ -17,7 +17,7 @@ SLOT = np.dtype(
     + [(name, "f4") for name in ("temperature", "top_p", "min_p")]
     + [(f"{kind}_penalty", "f4") for kind in ("repetition", "presence", "frequency")]
     + [(name, "i4") for name in ("top_k", "top_logprobs", "score", "prompt_tokens", "bias_count")]
-    + [(name, "i4") for name in ("angle_offset", "adapter", "unused")]
+    + [(name, "i4") for name in ("angle_offset", "adapter", "constrained")]
 )
 BIAS = np.dtype([("id", "i4"), ("value", "f4")])
 RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", [("logprob", "f4"), ("id", "i4")], MAX_TOP_LOGPROBS)])
@@ -65,6 +65,13 @@ class DeviceState:
             self.logit_tokens,  # For each row of logits, its token's index, or -1.
             self.results,
         ) = (part[: math.prod(shape)].view(shape) for part, shape in zip(self.words.split(sizes), shapes, strict=True))
+
+
+class Masks(NamedTuple):
+    """Which tokens some of a step's rows may draw."""
+
+    places: torch.Tensor  # int32: for each row of logits, its row of `bits`, or -1 to leave it as it is.
+    bits: torch.Tensor  # int32 [masks, mask_words]
 
 
 class Purpose(IntEnum):

@@ -82,6 +82,7 @@ class RankGroup:
             rank=0,
             device="",
             token_limit=model.token_limit,
+            eos_ids=model.drawable_eos_ids,
             driver_address=replica.address,
             control_address=replica.control_address,
             secret=replica.secret,

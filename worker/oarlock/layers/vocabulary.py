@@ -8,7 +8,7 @@ from oarlock.core.sharding import Shard
 from oarlock.formats.dense import DenseWeight
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import PIECE, Activations, Matrix
-from oarlock.kernels.state import StepShape
+from oarlock.kernels.state import Masks, StepShape
 from oarlock.layers.context import RankContext
 from oarlock.layers.projection import Linear, Projection
 
@@ -57,14 +57,26 @@ class Head:
             whole = ours if context.shard.ranks == 1 else self._join(self._gather(ours))
             backend.sample(whole[:, : self._size], token_limit, self._softcap, step.purpose)
 
+    def redraw(self, masks: Masks, token_limit: int) -> None:
+        """Draws again from the last step's whole logits. Only rank 0 has the masks, so the others take its tokens."""
+        context, backend, rows = self._context, self._context.backend, len(masks.places)
+        if context.shard.rank == 0:
+            backend.redraw(self._whole(rows)[:, : self._size], token_limit, self._softcap, masks)
+        context.collectives.broadcast(backend.state.results[:rows])
+        if context.shard.rank > 0:
+            backend.adopt(rows)
+
+    def _whole(self, rows: int) -> Tensor:
+        stride = self._stride if len(self._parts) == 1 else round_up(self._size, PIECE)
+        return self._context.buffers.view(Region.PROJECTED, torch.float32, rows, stride)
+
     def _gather(self, ours: Tensor) -> Tensor:
         gathered = self._context.buffers.view(Region.WORKSPACE, torch.float32, len(self._parts), *ours.shape)
         self._context.collectives.all_gather(ours, gathered)
         return gathered
 
     def _join(self, gathered: Tensor) -> Tensor:
-        shape = (gathered.shape[1], round_up(self._size, PIECE))
-        whole = self._context.buffers.view(Region.PROJECTED, torch.float32, *shape)
+        whole = self._whole(gathered.shape[1])
         for ids, part in zip(self._parts, gathered, strict=True):
             whole[:, ids.start : ids.stop] = part[:, : len(ids)]
         return whole

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
 from oarlock.runner.layout import VERIFY_SIZES, Arranger, Layout, logit_sizes, step_shapes
 from oarlock.runner.proposers import Work, make_proposers
+from oarlock.runner.redraws import Mask, Redraws
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 
@@ -57,15 +58,25 @@ class Runner:
         self._work = step_work(decoder, token_limit, bool(self._proposers))  # `warm_up` turns each into a graph.
         for proposer in self._proposers.values():
             self._work |= proposer.work
+        self._redraws = Redraws(decoder, token_limit)
+        self._work |= self._redraws.work
         self._downloads = deque(_Download(self._state, buffers) for _ in range(STEPS_IN_FLIGHT))
         self._in_flight: deque[tuple[Layout, dict[int, int], _Download]] = deque()
         self._arranged: tuple[list[Row], Round | None] = [], None
         self._launches: list[Hashable] = []
         self._layout = Layout(StepShape(0), 0, [], [])
+        self._constrained_rows: dict[int, int] = {}  # Of the layout's logits, by slot.
+        self._computed = context.buffers.event()
+        self.awaits_masks = False  # Then the latest step needs `redraw`, before the next launch and its own `collect`.
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    @property
+    def starved(self) -> bool:
+        """The device has done all that it can of the step that awaits masks."""
+        return bool(self._computed.query())
 
     def warm_up(self, on_progress: Callable[[int, int], None]) -> None:
         """Compiles the kernels and captures every graph, after which a step allocates nothing."""
@@ -118,25 +129,45 @@ class Runner:
             self._slots.admit(admission)
         if plan.grants:
             self._slots.grant(plan.grants)
+        for rewind in plan.rewinds:
+            self._slots.rewind(rewind)
         # In steady decoding the rows repeat, and the device already has them.
         if (plan.rows, plan.round) != self._arranged or plan.admissions:
             self._arrange(plan)
         self._uploads.flush()
         for key in self._launches:
             self._work[key]()
-
-        logits = self._layout.logits
-        download = self._downloads[0]
         self._downloads.rotate()
+        self._in_flight.append((self._layout, dict(self._slots.top_logprobs), self._downloads[0]))
+        if not self._constrained_rows:
+            self._download()
+        elif self._decoder.context.shard.rank > 0:
+            self.redraw({})  # It takes whatever rank 0 draws.
+        else:
+            self._computed.record()
+            self.awaits_masks = True
+
+    def redraw(self, masks: Mapping[int, Mask]) -> None:
+        """Ends the latest step, once all before it are collected. `masks` are by slot; one left out draws nonsense."""
+        if self.awaits_masks:
+            self._redraws.upload({self._constrained_rows[slot]: mask for slot, mask in masks.items()})
+        self._work[self._redraws.key(self._layout.logits)]()
+        self._download()
+        self.awaits_masks = False
+
+    def _download(self) -> None:
+        logits, download = self._layout.logits, self._downloads[0]
         download.words[:logits].copy_(self._state.results[:logits], non_blocking=True)
         download.done.record()
-        self._in_flight.append((self._layout, dict(self._slots.top_logprobs), download))
 
     def _arrange(self, plan: StepPlan) -> None:
         adapted = self._slots.adapted
         adapters = bool(adapted) and any(row.slot in adapted for row in plan.rows)
         self._arranged = plan.rows, plan.round
         self._layout = layout = self._arranger.arrange(plan.rows, adapters, plan.round)
+        constrained = self._slots.constrained
+        results = zip(layout.result_slots, layout.result_rows, strict=True) if constrained else ()
+        self._constrained_rows = {slot: row for slot, row in results if slot in constrained}
         if plan.round:
             depth = max(row.count for row in plan.rows) - 1
             before = self._proposers[plan.round.proposer].guess(len(plan.rows), depth, adapters)

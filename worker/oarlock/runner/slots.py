@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oarlock.core.plan import NO_ADAPTER, Admission, PageGrant
+from oarlock.core.plan import NO_ADAPTER, Admission, PageGrant, Rewind
 from oarlock.core.requests import GREEDY_BELOW
 from oarlock.kernels.state import BIAS, SLOT, DeviceState
 from oarlock.runner.uploads import Uploads
@@ -16,6 +16,7 @@ class Slots:
         self._uploads = uploads
         self._token_limit = token_limit
         self.adapted: set[int] = set()  # The slots that have an adapter.
+        self.constrained: set[int] = set()
         self.need_logits: set[int] = set()  # Those for which the ranks' best tokens are not enough.
         self.top_logprobs: dict[int, int] = {}  # Of the slots that list any.
 
@@ -31,7 +32,7 @@ class Slots:
             "bias_count": len(sampling.logit_bias),
             "angle_offset": state.limits.max_context if admission.long_rope else 0,
             "adapter": admission.adapter,
-            "unused": 0,
+            "constrained": admission.constrained,
         }
         record = tuple(derived[name] if name in derived else getattr(sampling, name) for name in SLOT.names or ())
         for part, values in (
@@ -44,10 +45,15 @@ class Slots:
             self._uploads.put(part, slot * part.stride(0), values.view(np.int32))
         (self.adapted.discard if admission.adapter == NO_ADAPTER else self.adapted.add)(slot)
         filtered = 0 < sampling.top_k < self._token_limit or sampling.top_p < 1 or sampling.min_p > 0
-        (self.need_logits.add if listed or (filtered and derived["temperature"]) else self.need_logits.discard)(slot)
+        needs_logits = listed or admission.constrained or (filtered and derived["temperature"])
+        (self.need_logits.add if needs_logits else self.need_logits.discard)(slot)
+        (self.constrained.add if admission.constrained else self.constrained.discard)(slot)
         self.top_logprobs.pop(slot, None)
         if listed:
             self.top_logprobs[slot] = listed
+
+    def rewind(self, rewind: Rewind) -> None:
+        self._uploads.put(self._state.lengths, rewind.slot, rewind.length)
 
     def grant(self, grants: Sequence[PageGrant]) -> None:
         stride = self._state.page_table.stride(0)

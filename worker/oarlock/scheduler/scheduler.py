@@ -2,6 +2,8 @@
 
 A step is planned before the one ahead of it is committed. The device runs plans in order, so a slot or page that the
 host frees may go to the very next plan; what an earlier plan still computes for its old owner is dropped at commit.
+
+A plan with constrained rows must be *settled*, after the commit of the plan before it and before the next is made.
 """
 
 from collections import deque
@@ -17,6 +19,7 @@ from oarlock.core.plan import (
     ROUND_ROWS,
     Admission,
     PageGrant,
+    Rewind,
     Row,
     StepLimits,
     StepPlan,
@@ -38,6 +41,7 @@ class _Step(NamedTuple):
 
     decodes: list[Sequence]
     chunks: list[tuple[Sequence, Row]]  # Those with logits.
+    late: set[Sequence]  # Those whose mask missed the step, so that their results are void.
     choice: Choice | None = None  # For a round,
     guesses: tuple[int, ...] = ()  # with so many for each of `decodes`.
 
@@ -70,6 +74,7 @@ class Scheduler:
         self._short_of_pages: Sequence | None = None  # Saves matching a long prompt on every step that it waits.
         self._uncommitted: deque[_Step] = deque()
         self._committed = 0
+        self._unsettled: list[Sequence] = []  # The constrained ones for which the latest plan draws a token.
 
     @property
     def idle(self) -> bool:
@@ -83,7 +88,13 @@ class Scheduler:
     def running(self) -> int:
         return len(self._running)
 
+    @property
+    def lacks_masks(self) -> bool:
+        """For the plan that is still to be settled."""
+        return any(each.pace and not (each.pace.ready or each.done) for each in self._unsettled)
+
     def submit(self, request: Request) -> None:
+        """A constrained request's first mask must be ready."""
         self._sequences[request.id] = sequence = Sequence(request)
         self._waiting.add(sequence, resumed=bool(request.output_ids))
 
@@ -91,8 +102,27 @@ class Scheduler:
         if sequence := self._sequences.get(request_id):
             self._end(sequence)
 
+    def note_mask(self, request_id: int, ready: bool) -> None:
+        """Says whether the mask that follows the request's last committed token is ready."""
+        if pace := self._sequences[request_id].pace:
+            pace.ready = ready
+
+    def settle(self) -> dict[int, int]:
+        """The requests, by slot, whose masks are in time for the latest plan. The others will repeat their row."""
+        in_time = {}
+        for sequence in self._unsettled:
+            if sequence.done or not sequence.pace:
+                continue
+            if sequence.pace.settle():
+                in_time[sequence.slot] = sequence.request.id
+            else:
+                sequence.planned -= 1
+                self._uncommitted[-1].late.add(sequence)
+        self._unsettled.clear()
+        return in_time
+
     def plan(self) -> StepPlan | None:
-        """The next step, or None if nothing can be launched until a commit or a new request."""
+        """The next step, or None if nothing can be launched until a commit, a mask or a new request."""
         plan = StepPlan([], [], [])
         if not self._free_slots or self._short_of_pages:
             self._make_room()
@@ -103,21 +133,27 @@ class Scheduler:
         may_guess = len(plan.rows) == len(decodes) <= ROUND_ROWS
         if self._speculator and may_guess and (choice := self._speculator.choose([each.record for each in decodes])):
             return self._plan_round(plan, decodes, choice)
-        self._uncommitted.append(_Step(decodes, chunks))
+        self._uncommitted.append(_Step(decodes, chunks, set()))
         return plan
 
     def commit(self, result: StepResult) -> list[Output]:
         """Takes the result of the oldest uncommitted plan."""
-        decodes, chunks, choice, guesses = self._uncommitted.popleft()
+        decodes, chunks, late, choice, guesses = self._uncommitted.popleft()
         self._committed += 1
         if choice:
-            outputs = self._commit_round(decodes, choice, guesses, result)
+            outputs = self._commit_round(decodes, late, choice, guesses, result)
         else:
-            outputs = [sequence.add_token(result, entry) for entry, sequence in enumerate(decodes) if not sequence.done]
+            outputs = [
+                sequence.add_token(result, entry)
+                for entry, sequence in enumerate(decodes)
+                if not (sequence.done or sequence in late)
+            ]
         entries = range(len(decodes))
         for sequence, row in chunks:
             entries = range(entries.stop, entries.stop + row.logits)
-            if not sequence.done and (output := self._commit_chunk(sequence, row, result, entries)):
+            if not (sequence.done or sequence in late) and (
+                output := self._commit_chunk(sequence, row, result, entries)
+            ):
                 outputs.append(output)
         for output in outputs:
             if output.finish:
@@ -137,12 +173,17 @@ class Scheduler:
     def _plan_decodes(self, plan: StepPlan) -> list[Sequence]:
         decodes, outgrown = [], []
         for sequence in self._running:  # Preemption shortens this list from its end, which the loop allows.
-            if sequence is self._prefilling:
+            pace = sequence.pace
+            if sequence is self._prefilling or (pace and pace.sits_out):
                 continue
             if sequence.planned == sequence.reach:
                 if sequence.reach < sequence.end and sequence.reach < len(sequence.tokens):
                     outgrown.append(sequence)
             elif sequence.planned < len(sequence.pages) * PAGE_TOKENS or self._grow(sequence, plan):
+                if pace:
+                    self._unsettled.append(sequence)
+                    if pace.missed:
+                        plan.rewinds.append(Rewind(sequence.slot, sequence.planned))
                 sequence.planned += 1
                 decodes.append(sequence)
                 plan.rows.append(self._decode_rows[sequence.slot])
@@ -154,17 +195,17 @@ class Scheduler:
         """Lengthens each row by its guesses, as far as it can go and preempt no one."""
         rows = []
         for sequence in decodes:
-            end = min(sequence.planned + choice.depth, sequence.reach)
+            end = min(sequence.planned + choice.depth * sequence.record.guessable, sequence.reach)
             if end > len(sequence.pages) * PAGE_TOKENS and self._pool.available:
                 self._grow(sequence, plan)
             count = 1 + min(end, len(sequence.pages) * PAGE_TOKENS) - sequence.planned
             sequence.planned += count - 1
             rows.append(Row(sequence.slot, CONTINUE, count, count))
-        self._uncommitted.append(_Step(decodes, [], choice, tuple(row.count - 1 for row in rows)))
+        self._uncommitted.append(_Step(decodes, [], set(), choice, tuple(row.count - 1 for row in rows)))
         return replace(plan, rows=rows, round=choice.round)
 
     def _commit_round(
-        self, decodes: list[Sequence], choice: Choice, guesses: tuple[int, ...], result: StepResult
+        self, decodes: list[Sequence], late: set[Sequence], choice: Choice, guesses: tuple[int, ...], result: StepResult
     ) -> list[Output]:
         assert self._speculator
         outputs, end = [], 0
@@ -173,7 +214,7 @@ class Scheduler:
             right = count - result.token_ids[first:end].count(DROPPED)
             sequence.planned -= count - right
             self._speculator.learn(choice, sequence.record, count, right)
-            if sequence.done:
+            if sequence.done or sequence in late:
                 continue
             for entry in range(first, first + right + 1):
                 outputs.append(sequence.add_token(result, entry))
@@ -215,6 +256,8 @@ class Scheduler:
             plan.rows.append(row)
             if row.logits:
                 chunks.append((sequence, row))
+                if sequence.pace:
+                    self._unsettled.append(sequence)
             self._prefilling = None if last else sequence
             if not last:
                 break
@@ -257,6 +300,7 @@ class Scheduler:
                 request.score,
                 adapter_slot,
                 sequence.long_rope,
+                constrained=bool(sequence.pace),
             )
         )
         plan.grants.append(PageGrant(sequence.slot, 0, pages.copy()))

@@ -6,6 +6,7 @@ from hashlib import sha256
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepResult
 from oarlock.core.requests import Output, Request
+from oarlock.scheduler.mask_pace import MaskPace
 from oarlock.scheduler.speculation import Record
 
 NO_SLOT = -1
@@ -28,7 +29,8 @@ class Sequence:
         self.slot = NO_SLOT
         self.pages: list[int] = []
         self.planned = 0  # Positions that the device will have computed after the latest plan, at most.
-        self.record = Record(self.tokens)
+        self.pace = MaskPace() if request.constraint else None
+        self.record = Record(self.tokens, guessable=not self.pace)  # The host cannot mask a guess that it has not seen.
         self.finite = False  # Its present pages have given a finite result.
         self.resume_after = 0  # Once preempted, it waits until this many plans are committed.
         self.cached_tokens = 0

@@ -22,12 +22,15 @@ _FIRST_CREDIT, _MOST_CREDIT, _TRIAL_SHARE = 2.0, 4.5, 0.01
 class Record:
     """How well one sequence's guesses have fared."""
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], guessable: bool = True) -> None:
         self.tokens = tokens  # The sequence's own list, which grows.
+        self.guessable = guessable
         self._text = bytearray()
         self._evidence = dict.fromkeys(_DEEPEST, (0.0, 0.0))  # Right guesses, and guesses that were judged.
 
     def acceptance(self, proposer: ProposerName) -> float:
+        if not self.guessable:
+            return 0
         prior = _DRAFT_PRIOR if proposer == "draft" else self._lookup_prior()
         right, judged = self._evidence[proposer]
         return prior and (right + _PRIOR_WEIGHT * prior) / (judged + _PRIOR_WEIGHT)

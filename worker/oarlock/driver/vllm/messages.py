@@ -20,6 +20,7 @@ _SAMPLING_FIELDS = {
     "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty",
     "max_tokens", "stop", "stop_token_ids", "ignore_eos", "n", "logprobs", "seed", "logit_bias",
     "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output", "grammar_from_first_token",
+    "json_schema", "json_object", "regex", "choice", "grammar",
 }  # fmt: skip
 
 
@@ -48,9 +49,19 @@ def read_request(request: Any) -> pb.GenerateRequest:
             stop=given.stop,
             stop_token_ids=given.stop_token_ids,
             ignore_eos=given.ignore_eos,
+            **_constraint(given),
         )
     except ValueError as error:
         raise InvalidArgument(f"max_tokens, n and token ids must be below 2^31: {error}") from error
+
+
+def _constraint(given: Any) -> dict[str, Any]:
+    match field := given.WhichOneof("constraint"):
+        case "json_schema" | "regex" | "grammar":
+            return {field: getattr(given, field)}
+        case "choice":
+            return {"choices": pb.Choices(texts=given.choice.choices)}
+    return {"json_schema": '{"type": "object"}'} if given.json_object else {}
 
 
 class Responses:

@@ -66,6 +66,7 @@ class CudaBackend:
         self.expect_attention, self.attend = self._attention.expect, self._attention.attend
         self.expect_sampling, self.sample = sampler.expect, sampler.sample
         self.nominate, self.elect = sampler.nominate, sampler.elect
+        self.redraw, self.adopt = sampler.redraw, sampler.adopt
         self.peer_tokens = 0
         self._peers: Peers | None = None
 

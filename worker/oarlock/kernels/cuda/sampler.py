@@ -10,7 +10,7 @@ from oarlock.core.requests import MAX_LOGIT_BIAS
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.operands import PIECE
-from oarlock.kernels.state import DeviceState, Purpose
+from oarlock.kernels.state import DeviceState, Masks, Purpose
 
 _BAND, _BAND_WORDS = 512, 8  # So many logits are summed up in so many words.
 MAX_VOCAB_SIZE = 1024 * _BAND
@@ -35,29 +35,18 @@ class Sampler:
         self._buffers.reserve(Region.WORKSPACE, torch.float32, rows, round_up(vocab_size, PIECE))
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
-        state, bands = self._state, self.nominate(logits, 0, logits.shape[1], token_limit, softcap)
-        outputs = {"results": state.results, "second_guesses": state.second_guesses, "purpose": purpose}
-        self._launch(
-            "pick_token", {}, (len(logits), 1), 1024, logits=self._logits(logits, token_limit), bands=bands, **outputs
-        )
+        self._draw(self._logits(logits, token_limit), softcap, purpose)
+
+    def redraw(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
+        masked = self._logits(logits, token_limit) | {"mask_places": masks.places, "masks": masks.bits}
+        self._draw(masked, None, Purpose.PLAIN)  # `sample` has capped the logits in place.
+
+    def adopt(self, rows: int) -> None:
+        grid, results = (ceil_div(rows, 32), 1), self._state.results
+        self._launch("adopt_tokens", {}, grid, 32, overlap=False, logits=self._step, results=results, rows=rows)
 
     def nominate(self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None) -> Tensor:
-        count = ceil_div(widest, _BAND)
-        bands = self._buffers.view(Region.MIXED, torch.float32, len(logits), count * _BAND_WORDS)
-        self._launch(
-            "scan_logits",
-            {},
-            (ceil_div(count, 8), len(logits)),
-            256,
-            logits=self._logits(logits, token_limit - first_id),
-            bands=bands,
-            biases=self._state.biases,
-            bias_stride=MAX_LOGIT_BIAS,
-            band_count=count,
-            first_id=first_id,
-            softcap=softcap,
-        )
-        return bands
+        return self._scan(self._logits(logits, token_limit - first_id), first_id, widest, softcap)
 
     def elect(self, nominations: Tensor) -> None:
         ranks, rows, words = nominations.shape
@@ -73,6 +62,29 @@ class Sampler:
             ranks=ranks,
             band_count=words // _BAND_WORDS,
         )
+
+    def _draw(self, logits: dict[str, Any], softcap: float | None, purpose: Purpose) -> None:
+        state, bands = self._state, self._scan(logits, 0, logits["vocab_size"], softcap)
+        outputs = {"results": state.results, "second_guesses": state.second_guesses, "purpose": purpose}
+        self._launch("pick_token", {}, (len(bands), 1), 1024, logits=logits, bands=bands, **outputs)
+
+    def _scan(self, logits: dict[str, Any], first_id: int, widest: int, softcap: float | None) -> Tensor:
+        rows, count = len(logits["raw"]), ceil_div(widest, _BAND)
+        bands = self._buffers.view(Region.MIXED, torch.float32, rows, count * _BAND_WORDS)
+        self._launch(
+            "scan_logits",
+            {},
+            (ceil_div(count, 8), rows),
+            256,
+            logits=logits,
+            bands=bands,
+            biases=self._state.biases,
+            bias_stride=MAX_LOGIT_BIAS,
+            band_count=count,
+            first_id=first_id,
+            softcap=softcap,
+        )
+        return bands
 
     def _logits(self, logits: Tensor, token_limit: int) -> dict[str, Any]:
         return self._step | {

@@ -26,8 +26,8 @@ from oarlock.kernels.operands import (
 )
 from oarlock.kernels.reference import steps
 from oarlock.kernels.reference.attention import attend, rms_norm
-from oarlock.kernels.reference.sampling import elect_row, nominate_row, sample_row
-from oarlock.kernels.state import ADAPTER, ID, DeviceState, Purpose, StepShape
+from oarlock.kernels.reference.sampling import adopt_row, elect_row, nominate_row, sample_row
+from oarlock.kernels.state import ADAPTER, ID, DeviceState, Masks, Purpose, StepShape
 
 
 class ReferenceBackend:
@@ -114,6 +114,16 @@ class ReferenceBackend:
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         for row, token in self._sampled_tokens(len(logits)):
             sample_row(self.state, row, token, _capped(logits[row], softcap), token_limit, purpose)
+
+    def redraw(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
+        for row, token in self._sampled_tokens(len(logits)):
+            if (place := int(masks.places[row])) >= 0:
+                capped = _capped(logits[row], softcap)
+                sample_row(self.state, row, token, capped, token_limit, Purpose.PLAIN, masks.bits[place])
+
+    def adopt(self, rows: int) -> None:
+        for row, token in self._sampled_tokens(rows):
+            adopt_row(self.state, row, token)
 
     def nominate(self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None) -> Tensor:
         nominations = torch.zeros(len(logits), 4)

@@ -62,7 +62,13 @@ def _scores(
 
 
 def sample_row(
-    state: DeviceState, row: int, token: list[int], logits: Tensor, token_limit: int, purpose: Purpose
+    state: DeviceState,
+    row: int,
+    token: list[int],
+    logits: Tensor,
+    token_limit: int,
+    purpose: Purpose,
+    mask: Tensor | None = None,
 ) -> None:
     slot, position = token[SLOT_INDEX], token[POSITION]
     sampling = state.slots[slot].numpy().view(SLOT)[0]
@@ -72,7 +78,11 @@ def sample_row(
     finite = not np.isnan(logprobs[0])
     chosen, second = history[position + 1] if sampling["score"] else 0, 0
     if finite and not sampling["score"]:
-        chosen, second = _draw(_adjust(state, token, logits.numpy())[:token_limit], sampling, position)
+        adjusted = _adjust(state, token, logits.numpy())[:token_limit]
+        if mask is not None:
+            adjusted[np.unpackbits(mask.numpy().view(np.uint8), count=token_limit, bitorder="little") == 0] = -np.inf
+        if finite := bool(np.isfinite(adjusted.max())):
+            chosen, second = _draw(adjusted, sampling, position)
     if purpose is not Purpose.VERIFY:
         history[position + 1] = chosen
     if purpose is Purpose.GUESS:
@@ -83,6 +93,11 @@ def sample_row(
         likeliest = np.argsort(-logits.numpy()[:token_limit], kind="stable")[:count]
         result["top"]["id"][: len(likeliest)] = likeliest
         result["top"]["logprob"][: len(likeliest)] = logprobs[likeliest]
+
+
+def adopt_row(state: DeviceState, row: int, token: list[int]) -> None:
+    if state.slots[token[SLOT_INDEX]].numpy().view(SLOT)[0]["constrained"]:
+        state.history[token[SLOT_INDEX], token[POSITION] + 1] = state.results[row, 0].clamp(min=0)
 
 
 def nominate_row(

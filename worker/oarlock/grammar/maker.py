@@ -1,0 +1,159 @@
+"""The mask maker's process. Apart from rank 0, it cannot take the step loop's GIL or bring the replica down."""
+
+import mmap
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from queue import SimpleQueue
+from typing import NoReturn
+
+from llguidance import LLTokenizer
+from msgspec import json
+
+from oarlock.comm.channel import Channel, ChannelClosed
+from oarlock.core.requests import Constraint
+from oarlock.grammar.matcher import Matcher, read_vocabulary
+from oarlock.grammar.messages import Advance, Answer, Open, Setup, ToMaker
+
+_QUICK_THREADS, _SLOW_THREADS, _COMPILING_THREADS = 4, 8, 8
+_QUICK_SECONDS = 0.002  # After a longer mask, a request stays off the quick threads for
+_SLOW_MASKS = 8  # so many masks.
+_SWITCH_SECONDS = 1e-4  # Reading a grammar is Python, which by default would keep the GIL for 5 ms at a time.
+_STACK_BYTES = 256 << 20  # Grammars are compiled by recursion.
+_ERROR_CHARACTERS = 500  # A status must fit in gRPC's metadata.
+
+
+@dataclass(slots=True)
+class _Stream:
+    id: int
+    constraint: Constraint
+    row: int = -1
+    matcher: Matcher | None = None
+    slow_masks: int = 0
+    busy: bool = False
+    closed: bool = False
+
+
+class _Lane:
+    """Threads that take jobs singly, so that a long one holds up no other, and send their answers in few messages."""
+
+    def __init__(self, threads: int, send: Callable[[list[Answer]], None]) -> None:
+        self._jobs: SimpleQueue[Callable[[], Answer]] = SimpleQueue()
+        self._answers: list[Answer] = []
+        self._send = send
+        self.put = self._jobs.put
+        for _ in range(threads):
+            threading.Thread(target=self._work, daemon=True).start()
+
+    def _work(self) -> None:
+        with suppress(ChannelClosed):
+            while True:
+                job = self._jobs.get()
+                self._flush_if_last()  # Or they would wait for this job.
+                self._answers.append(job())
+                self._flush_if_last()
+
+    def _flush_if_last(self) -> None:
+        if self._answers and self._jobs.empty():
+            self._send(self._answers)
+
+
+class Maker:
+    def __init__(self, setup: Setup, channel: Channel, masks: mmap.mmap) -> None:
+        self._setup = setup
+        self._channel = channel
+        self._masks = masks
+        self._row_bytes = setup.row_bytes
+        self._streams: dict[int, _Stream] = {}
+        self._free_rows = list(reversed(range(setup.rows)))
+        self._sending, self._closing = threading.Lock(), threading.Lock()
+        self._quick, self._slow, self._compiling = (
+            _Lane(threads, self._send) for threads in (_QUICK_THREADS, _SLOW_THREADS, _COMPILING_THREADS)
+        )
+
+    def run(self) -> NoReturn:
+        """Until the channel closes."""
+        with suppress(ValueError):  # Each request will then be told the cause.
+            _ = self._vocabulary
+        self._channel.send([])
+        while True:
+            for message in self._channel.receive(wait=True):
+                if isinstance(message, Advance):
+                    for request_id, token in message.tokens.items():
+                        stream = self._streams[request_id]
+                        self._start(self._slow if stream.slow_masks else self._quick, stream, [token])
+                elif isinstance(message, Open):
+                    self._streams[message.id] = stream = _Stream(message.id, message.constraint)
+                    self._start(self._compiling, stream, message.output_ids)
+                else:
+                    stream = self._streams.pop(message.id)
+                    stream.closed = True
+                    self._release(stream)
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        try:
+            return read_vocabulary(self._setup)
+        except ValueError as error:
+            raise ValueError(f"this model's tokenizer is not supported: {error}") from error
+
+    def _start(self, lane: _Lane, stream: _Stream, tokens: list[int]) -> None:
+        stream.busy = True
+        lane.put(partial(self._answer, stream, tokens))
+
+    def _answer(self, stream: _Stream, tokens: list[int]) -> Answer:
+        error = ""
+        try:
+            if not stream.closed:
+                self._make_mask(stream, tokens)
+        except BaseException as cause:  # Rank 0 waits for an answer, even to a panic in llguidance.
+            reason = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
+            error = f"{stream.constraint.kind}: {reason}"[:_ERROR_CHARACTERS]
+        stream.busy = False
+        if stream.closed:
+            self._release(stream)
+        return Answer(stream.id, stream.row, error)
+
+    def _make_mask(self, stream: _Stream, tokens: list[int]) -> None:
+        if stream.matcher is None:
+            stream.matcher = Matcher(self._vocabulary, stream.constraint)
+            stream.row = self._free_rows.pop()
+        began = time.perf_counter()
+        mask, size = stream.matcher.mask_after(tokens), self._row_bytes
+        slow = time.perf_counter() - began > _QUICK_SECONDS
+        stream.slow_masks = _SLOW_MASKS if slow else max(stream.slow_masks - 1, 0)
+        self._masks[stream.row * size : (stream.row + 1) * size] = mask[:size].ljust(size, b"\0")
+
+    def _release(self, stream: _Stream) -> None:
+        """Frees a closed stream's row, once no thread can write to it."""
+        with self._closing:
+            if not stream.busy and stream.row >= 0:
+                self._free_rows.append(stream.row)
+                stream.row = -1
+
+    def _send(self, answers: list[Answer]) -> None:
+        """Empties the list, to which other threads may be adding."""
+        with self._sending:
+            if taken := answers[:]:
+                del answers[: len(taken)]
+                self._channel.send(taken)
+
+
+def main(setup: str, connection: str, memory: str) -> NoReturn:
+    """The last two are descriptors."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.stack_size(_STACK_BYTES)
+    channel = Channel(socket.socket(fileno=int(connection)), ToMaker)
+    with suppress(ChannelClosed):
+        Maker(json.decode(setup, type=Setup), channel, mmap.mmap(int(memory), 0)).run()
+    os._exit(0)  # Threads may be deep in a grammar.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,52 @@
+"""What rank 0 and its mask maker send each other. The masks themselves are rows of memory that the two share."""
+
+from msgspec import Struct
+
+from oarlock.core.plan import mask_words
+from oarlock.core.requests import Constraint
+
+_SPARE_ROWS = 64  # For closed requests whose last mask is still being made.
+
+
+class Setup(Struct, frozen=True):
+    folder: str  # It has the tokenizer.
+    token_limit: int
+    eos_ids: tuple[int, ...]
+    most_requests: int
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * mask_words(self.token_limit)
+
+    @property
+    def rows(self) -> int:
+        return self.most_requests + _SPARE_ROWS
+
+
+class Open(Struct, frozen=True, tag=True):
+    """Compile a request's constraint, and make the mask that follows its output so far."""
+
+    id: int
+    constraint: Constraint
+    output_ids: list[int]
+
+
+class Advance(Struct, frozen=True, tag=True):
+    """Make each request's next mask. Its previous one has been used."""
+
+    tokens: dict[int, int]  # By request.
+
+
+class Close(Struct, frozen=True, tag=True):
+    id: int
+
+
+class Answer(Struct, frozen=True, array_like=True):
+    """To an Open, or to one token of an Advance. They are sent in lists, and an empty first list says "I am ready"."""
+
+    id: int
+    row: int
+    error: str = ""
+
+
+ToMaker = Open | Advance | Close
