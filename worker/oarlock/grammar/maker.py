@@ -114,7 +114,7 @@ class Maker:
                 self._make_mask(stream, tokens)
         except BaseException as cause:  # Rank 0 waits for an answer, even to a panic in llguidance.
             reason = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
-            error = f"{stream.constraint.kind}: {reason}"[:_ERROR_CHARACTERS]
+            error = f"{stream.constraint.kind}: {reason}"[:_ERROR_CHARACTERS].encode(errors="replace").decode()
         stream.busy = False
         if stream.closed:
             self._release(stream)

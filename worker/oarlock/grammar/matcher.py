@@ -1,17 +1,21 @@
 """One request's place in its constraint."""
 
 import json
+import re
 from pathlib import Path
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from oarlock.core.files import read_json
 from oarlock.core.requests import Constraint
+from oarlock.grammar.gbnf import to_lark
 from oarlock.grammar.messages import Setup
 from oarlock.grammar.schema import enforceable
 
 # Enough for one line or for indented lines. Given any amount, a model may write nothing else.
 _JSON_WHITESPACE = r" |\n[ \t]{0,32}"
+_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
+_LARK_START = re.compile(r"^[ \t]*(start[ \t]*:(?!:)|%llguidance)", re.MULTILINE)
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -50,7 +54,8 @@ def _translate(constraint: Constraint) -> str:
         schema = enforceable(json.loads(text))
         whole = {"allOf": [schema]} if isinstance(schema, bool) else schema  # Only an object can carry options.
         return LLMatcher.grammar_from_json_schema(json.dumps(whole), {"whitespace_pattern": _JSON_WHITESPACE})
-    if kind == "choices":  # As one terminal, since a rule may have only a few thousand alternatives.
-        texts = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(texts)}")
-    return grammar_from(kind, text)
+    if kind == "grammar":
+        return text if _LARK_START.search(text) else to_lark(text)
+    if kind == "choices":
+        text = "|".join(choice.translate(_ESCAPES) for choice in json.loads(text))
+    return LLMatcher.grammar_from_regex(text)
