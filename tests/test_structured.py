@@ -11,6 +11,7 @@ import psutil
 import pytest
 from transformers import LlamaForCausalLM
 
+from tests.cli.process import is_running
 from tests.driver.expect import eventually, status
 from tests.driver.toy import EOS, VOCAB_SIZE, ids, write_toy
 from tests.support.checkpoints import write_tiny_llama
@@ -122,3 +123,34 @@ def test_late_or_lost_masks_hold_up_no_one_and_change_no_token(client, fault):
                 maker.resume()
         assert tokens + [token for chunk in stream for token in chunk.token_ids] == want
     assert client.status().replicas[0].restarts == 0
+
+
+@pytest.mark.full
+def test_a_stream_goes_on_within_its_constraint_after_its_rank_dies(serve_on, folder):
+    options = {"token_ids": PROMPT, "regex": "([a-e]{3} [0-9]{2},){40}", "seed": 3}
+    with serve_on(folder, step_tokens=32) as client:
+        want, maker = client.generate(**options).text, maker_of(client)
+        with closing(client.stream(**options)) as stream:
+            text = next(stream).text
+            maker.parent().kill()
+            assert text + "".join(chunk.text for chunk in stream) == want
+        assert client.status().replicas[0].restarts == 1 and not is_running(maker)
+
+
+@pytest.mark.full
+def test_a_real_model_obeys_with_the_same_tokens_whether_or_not_others_speculate(serve_on, smol_folder):
+    asked = [
+        ("Describe a rowing boat in JSON.", {"json_schema": BOAT}),
+        ("What is the capital of France?", {"choices": ["Rome", "Paris", "Oslo"]}),
+        ("Write the date of the first Moon landing.", {"regex": "[0-9]{4}-[0-9]{2}-[0-9]{2}"}),
+        ("Count from one to twenty.", {"max_tokens": 40}),
+    ]
+    calls = [{"messages": [{"role": "user", "content": text}], "temperature": 0} | each for text, each in asked]
+    texts = {}
+    for mode in ("off", "always"):
+        with serve_on(smol_folder, speculation=mode, step_tokens=32) as client, ThreadPoolExecutor(4) as threads:
+            texts[mode] = list(threads.map(lambda call: client.generate(**call).text, calls))
+            assert bool(client.status().replicas[0].right_guesses) == (mode == "always")
+    boat, city, date, _ = texts["off"]
+    jsonschema.validate(json.loads(boat), BOAT)
+    assert city == "Paris" and re.fullmatch(r"\d{4}-\d\d-\d\d", date) and texts["always"] == texts["off"]

@@ -43,6 +43,13 @@ def test_generate_chats_with_a_real_model(smol_folder):
     assert finished.stdout == "The capital of France is Paris.\n"
 
 
+@pytest.mark.full
+def test_generate_takes_a_constraint(smol_folder):
+    question = "What is the capital of France?"
+    finished = oarlock("generate", smol_folder, question, "--temperature=0", "--choice=Rome", "--choice=Paris")
+    assert (finished.returncode, finished.stdout) == (0, "Paris\n"), finished.stderr
+
+
 def test_serve_stays_on_loopback_and_keeps_torch_out_of_the_driver(tiny):
     with (
         serving(tiny, "--gpus=2", "--kv-tokens=4096", "--drain-seconds=5") as (server, address, children),

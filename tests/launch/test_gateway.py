@@ -11,6 +11,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from oarlock.core.requests import Constraint
 from oarlock.grammar.schema import enforceable
 from tests.cli.process import is_running, serving
 from tests.driver.expect import eventually, http, status
@@ -115,6 +116,18 @@ def test_a_response_format_and_a_forced_tool_become_schemas(served):
         assert (call.function.name, json.loads(call.function.arguments)) == ("tide", cork)
 
 
+def test_structured_outputs_pass_the_gateway(served):
+    served.answer = "<|im_end|>"
+    for given, constraint in [
+        ({"json": {"const": 1}}, Constraint("json_schema", '{"const":1}')),
+        ({"regex": "a+"}, Constraint("regex", "a+")),
+        ({"choice": ["a"]}, Constraint("choices", '["a"]')),
+        ({"grammar": "g"}, Constraint("grammar", "g")),
+    ]:
+        served.client().chat.completions.create(**HELLO, extra_body={"structured_outputs": given})
+        assert served.replica.requests[-1].constraint == constraint
+
+
 def test_tenants_salts_and_priorities_pass_the_gateway(served):
     served.answer = "<|im_end|>"
     for key, extra in [("one", {}), ("two", {}), ("one", {"cache_salt": "s"}), ("one", {"priority": -4, "rid": "x"})]:
@@ -137,7 +150,10 @@ def test_bad_requests_are_refused_with_their_cause(served):
         ("priority", {"priority": 101}),
         ("only text", {"messages": [picture]}),
         ("chat_template", {"chat_template": "{{ 1 }}"}),
-        ("not supported", {"min_tokens": 2}),
+        ("min_tokens is not supported", {"min_tokens": 2}),
+        ("guided_regex is not supported", {"guided_regex": "a"}),
+        ("structured_outputs: .*structural_tag", {"structured_outputs": {"structural_tag": "{}"}}),
+        ("cannot be used with", {"structured_outputs": {"json": {}}, "response_format": {"type": "json_object"}}),
     ]:
         with pytest.raises(openai.BadRequestError, match=words):
             served.client().chat.completions.create(**HELLO, extra_body=fields)

@@ -9,12 +9,16 @@ from oarlock.core.requests import Constraint, ConstraintKind
 from oarlock.driver.errors import InvalidArgument
 from oarlock.driver.model import ServedModel
 
+ANY_OBJECT = '{"type": "object"}'
 _KINDS = get_args(ConstraintKind)
 
 
+def given_kinds(message: pb.GenerateRequest) -> list[ConstraintKind]:
+    return [kind for kind in _KINDS if message.HasField(kind)]
+
+
 def read_constraint(message: pb.GenerateRequest, model: ServedModel) -> Constraint | None:
-    given = [kind for kind in _KINDS if message.HasField(kind)]
-    if not given:
+    if not (given := given_kinds(message)):
         return None
     if len(given) > 1:
         raise InvalidArgument(f"give at most one of {', '.join(_KINDS)}; the request has {' and '.join(given)}")

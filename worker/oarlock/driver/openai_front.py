@@ -13,6 +13,7 @@ from oarlock.driver.access import Caller
 from oarlock.driver.adapters import Adapters
 from oarlock.driver.errors import InvalidArgument
 from oarlock.driver.http import Route, error_response
+from oarlock.driver.openai_constraints import read_structured_outputs
 from oarlock.driver.passes import Pass, Passes
 from oarlock.driver.tokenizer import TextEncoder
 
@@ -65,6 +66,7 @@ class OpenAiFront:
         try:
             fields: dict[str, Any] = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
             extras = self._read_extras(msgspec.json.decode(data, type=_Body), request.headers.get("x-request-id"))
+            extras.MergeFrom(read_structured_outputs(fields, chat="/chat/" in request.path))
             await asyncio.to_thread(self._hide_special_tokens, fields)
         except (ValueError, RecursionError, InvalidArgument) as error:
             return error_response(400, str(error))

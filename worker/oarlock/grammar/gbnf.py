@@ -1,5 +1,6 @@
 """GBNF to Lark. That is Python whose time grows as the square of the rules, so it runs in a process of its own."""
 
+import signal
 import subprocess
 import sys
 from functools import lru_cache
@@ -12,10 +13,9 @@ _MOST_SECONDS = 10
 @lru_cache(maxsize=32)
 def to_lark(gbnf: str) -> str:
     command = [sys.executable, "-P", "-m", __name__]
-    try:
-        converted = subprocess.run(command, input=gbnf.encode(), capture_output=True, timeout=_MOST_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise ValueError(f"reading it as GBNF took over {_MOST_SECONDS} s") from None
+    converted = subprocess.run(command, input=gbnf.encode(), capture_output=True)
+    if converted.returncode == -signal.SIGALRM:
+        raise ValueError(f"reading it as GBNF took over {_MOST_SECONDS} s")
     if converted.returncode:
         cause = converted.stderr.decode().strip()
         raise ValueError(f"it has no start rule, which Lark needs, and is not valid GBNF: {cause}")
@@ -23,6 +23,7 @@ def to_lark(gbnf: str) -> str:
 
 
 if __name__ == "__main__":
+    signal.alarm(_MOST_SECONDS)  # Its own limit, which holds even if the maker dies.
     try:
         sys.stdout.buffer.write(gbnf_to_lark(sys.stdin.buffer.read().decode()).encode())
     except Exception as error:  # The library raises nothing narrower.

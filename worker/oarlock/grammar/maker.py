@@ -21,10 +21,9 @@ from oarlock.core.requests import Constraint
 from oarlock.grammar.matcher import Matcher, read_vocabulary
 from oarlock.grammar.messages import Advance, Answer, Open, Setup, ToMaker
 
-_QUICK_THREADS, _SLOW_THREADS, _COMPILING_THREADS = 4, 8, 8
-_QUICK_SECONDS = 0.002  # After a longer mask, a request stays off the quick threads for
-_SLOW_MASKS = 8  # so many masks.
-_SWITCH_SECONDS = 1e-4  # Reading a grammar is Python, which by default would keep the GIL for 5 ms at a time.
+_LANE_THREADS = 8
+_QUICK_SECONDS, _SLOW_MASKS = 0.002, 8  # After a mask that took longer, so many more go to the slow lane.
+_SWITCH_SECONDS = 1e-4  # Checking a schema is Python, which by default would keep the GIL for 5 ms at a time.
 _STACK_BYTES = 256 << 20  # Grammars are compiled by recursion.
 _ERROR_CHARACTERS = 500  # A status must fit in gRPC's metadata.
 
@@ -43,12 +42,12 @@ class _Stream:
 class _Lane:
     """Threads that take jobs singly, so that a long one holds up no other, and send their answers in few messages."""
 
-    def __init__(self, threads: int, send: Callable[[list[Answer]], None]) -> None:
+    def __init__(self, send: Callable[[list[Answer]], None]) -> None:
         self._jobs: SimpleQueue[Callable[[], Answer]] = SimpleQueue()
         self._answers: list[Answer] = []
         self._send = send
         self.put = self._jobs.put
-        for _ in range(threads):
+        for _ in range(_LANE_THREADS):
             threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
@@ -73,9 +72,7 @@ class Maker:
         self._streams: dict[int, _Stream] = {}
         self._free_rows = list(reversed(range(setup.rows)))
         self._sending, self._closing = threading.Lock(), threading.Lock()
-        self._quick, self._slow, self._compiling = (
-            _Lane(threads, self._send) for threads in (_QUICK_THREADS, _SLOW_THREADS, _COMPILING_THREADS)
-        )
+        self._quick, self._slow, self._compiling = (_Lane(self._send) for _ in range(3))
 
     def run(self) -> NoReturn:
         """Until the channel closes."""

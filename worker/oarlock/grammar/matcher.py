@@ -4,9 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
-from oarlock.core.files import read_json
 from oarlock.core.requests import Constraint
 from oarlock.grammar.gbnf import to_lark
 from oarlock.grammar.messages import Setup
@@ -16,20 +15,24 @@ from oarlock.grammar.schema import enforceable
 _JSON_WHITESPACE = r" |\n[ \t]{0,32}"
 _ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 _LARK_START = re.compile(r"^[ \t]*(start[ \t]*:(?!:)|%llguidance)", re.MULTILINE)
+# Or fixed text would be forced as the tokenizer splits it, which turns "</s>" into the token that ends the output.
+_NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
+# An error's listing is of our Lark, as is its place where that is the first rule's body.
+_CLUTTER = re.compile(r"^at 1\(8\): |\n +\d+ \| .*|\s*<non-verbose/>", re.DOTALL)
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 def read_vocabulary(setup: Setup) -> LLTokenizer:
     """It holds the GIL, for up to a second."""
-    tokenizer = read_json(Path(setup.folder, "tokenizer.json")) | {"truncation": None, "padding": None}
-    return LLTokenizer(json.dumps(tokenizer), eos_token=list(setup.eos_ids))
+    tokenizer = Path(setup.folder, "tokenizer.json").read_text(encoding="utf-8-sig")
+    return LLTokenizer(tokenizer, eos_token=list(setup.eos_ids))
 
 
 class Matcher:
     """Raises ValueError with the cause, for a constraint that is invalid or has become too complex."""
 
     def __init__(self, vocabulary: LLTokenizer, constraint: Constraint) -> None:
-        self._matcher = LLMatcher(vocabulary, _translate(constraint), log_level=0, limits=_LIMITS)
+        self._matcher = LLMatcher(vocabulary, _as_lark(constraint) + _NO_FORCING, log_level=0, limits=_LIMITS)
         self._check()
         if warnings := self._matcher.get_grammar_warnings():  # Each is of something that would not be enforced.
             raise ValueError(warnings[0])
@@ -44,18 +47,19 @@ class Matcher:
 
     def _check(self) -> None:
         if error := self._matcher.get_error():
-            dead_end = error.startswith("NoExtension")
-            raise ValueError("no text can match it" if dead_end else error.removesuffix("<non-verbose/>").strip())
+            raise ValueError("no text can match it" if error.startswith("NoExtension") else _CLUTTER.sub("", error))
 
 
-def _translate(constraint: Constraint) -> str:
+def _as_lark(constraint: Constraint) -> str:
     kind, text = constraint.kind, constraint.text
     if kind == "json_schema":
         schema = enforceable(json.loads(text))
         whole = {"allOf": [schema]} if isinstance(schema, bool) else schema  # Only an object can carry options.
-        return LLMatcher.grammar_from_json_schema(json.dumps(whole), {"whitespace_pattern": _JSON_WHITESPACE})
+        return "start: %json " + json.dumps(whole | {"x-guidance": {"whitespace_pattern": _JSON_WHITESPACE}})
     if kind == "grammar":
         return text if _LARK_START.search(text) else to_lark(text)
     if kind == "choices":
         text = "|".join(choice.translate(_ESCAPES) for choice in json.loads(text))
-    return LLMatcher.grammar_from_regex(text)
+    if (len(text) - len(text.rstrip("\\"))) % 2:  # regex_to_lark would let it pass.
+        raise ValueError("it ends in the middle of an escape")
+    return f"start: /{regex_to_lark(text or '()', use_ascii='')}/"

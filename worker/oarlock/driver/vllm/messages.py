@@ -9,6 +9,7 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm
 
 from oarlock.api import generation_pb2 as pb
 from oarlock.core.requests import Sampling
+from oarlock.driver.constraints import ANY_OBJECT
 from oarlock.driver.errors import InvalidArgument
 from oarlock.driver.model import ServedModel
 
@@ -61,7 +62,7 @@ def _constraint(given: Any) -> dict[str, Any]:
             return {field: getattr(given, field)}
         case "choice":
             return {"choices": pb.Choices(texts=given.choice.choices)}
-    return {"json_schema": '{"type": "object"}'} if given.json_object else {}
+    return {"json_schema": ANY_OBJECT} if given.json_object else {}
 
 
 class Responses:

@@ -13,7 +13,8 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.driver.access import Caller
 from oarlock.driver.call import Call
-from oarlock.driver.errors import CallError
+from oarlock.driver.constraints import given_kinds
+from oarlock.driver.errors import CallError, InvalidArgument
 from oarlock.driver.fleet import Fleet
 from oarlock.driver.gate import Gate, refuse
 from oarlock.driver.model import ServedModel
@@ -65,6 +66,8 @@ class VllmService:
             context, "vllm.Generate", choices, extras.adapter, extras.request_id or request.request_id, held.caller
         ) as visit:
             message, responses = read_request(request), Responses(request.stream)
+            if given_kinds(message) and given_kinds(extras):
+                raise InvalidArgument("structured_outputs cannot be used with response_format or a forced tool_choice")
             message.MergeFrom(extras)
             call = await self._generation.start(message, visit, request.stream)
             with closing(call), self._abortable((self._known_caller or visit.caller).tenant, request.request_id, call):
