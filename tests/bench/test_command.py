@@ -1,19 +1,35 @@
+import argparse
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
-from tests.support.checkpoints import write_tiny_llama
+from oarlock.bench import command, shapes
+from tests.support.checkpoints import TINY_LLAMA, write_tiny_llama
 
 
 @pytest.mark.full
 def test_the_command_times_a_checkpoint_with_an_adapter_and_writes_json(tmp_path):
     model, report = write_tiny_llama(tmp_path / "model"), tmp_path / "bench.json"
     flags = ["--only", "step", "first-token", "--streams", "2", "--lora-rank=4", "--serve=--device cpu"]
-    command = [sys.executable, "-m", "oarlock", "bench", model, *flags, "--json", report]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    line = [sys.executable, "-m", "oarlock", "bench", model, *flags, "--json", report]
+    printed = subprocess.run(line, check=True, capture_output=True, text=True).stdout
     figures = {figure["case"]: figure for figure in json.loads(report.read_text())["figures"]}
     assert figures["step, 2 streams, 128 in"]["terabytes_per_second"] is not None
     assert figures["first-token, 1 stream, 128 in"]["value"] > 0
     assert "2048 in" in printed and "does not fit" in printed
+
+
+@pytest.mark.full
+def test_a_shape_with_a_tokenizer_is_timed_with_text_and_with_a_schema(tmp_path, smol_folder, monkeypatch):
+    tiny = TINY_LLAMA | {"model_type": "llama", "vocab_size": 50_000, "hidden_size": 64, "num_hidden_layers": 1}
+    monkeypatch.setitem(shapes.SHAPES, "tiny", tiny)
+    cases = [replace(case, streams=2) for case in command.all_cases([], [])]
+    monkeypatch.setattr(command, "all_cases", lambda *_: cases)
+    command.add_arguments(parser := argparse.ArgumentParser())
+    flags = ["--only", "structured", "text", f"--tokenizer={smol_folder}", "--serve=--device cpu"]
+    command.run(parser.parse_args(["tiny:bf16", *flags, f"--json={tmp_path / 'bench.json'}"]))
+    timed = {figure["case"] for figure in json.loads((tmp_path / "bench.json").read_text())["figures"]}
+    assert timed >= {"step, 2 streams, 128 in, JSON schema", "text, 2 streams, 128 in, text in, text out"}

@@ -8,14 +8,29 @@ from oarlock.client.requests import GenerateOptions
 
 SHORT, LONG = 16, 144  # New tokens of the two runs whose difference gives a step's time.
 
-Kind = Literal["step", "context", "sampling", "first-token", "throughput", "stall", "load"]
+Kind = Literal["step", "context", "sampling", "first-token", "throughput", "stall", "load", "structured", "text"]
+TOKENIZED_KINDS = ("structured", "text")
 
-_GREEDY = GenerateOptions(temperature=0, top_p=1, top_k=0, repetition_penalty=1)
+_GREEDY = GenerateOptions(temperature=0, top_p=1, top_k=0, repetition_penalty=1, ignore_eos=True)
+_RANDOM: GenerateOptions = {**_GREEDY, "temperature": 1}  # A greedy random model would repeat one token.
+_ROWER = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "seat": {"enum": ["bow", "stroke", "cox"]},
+    "retired": {"type": "boolean"},
+}
+_CREW = {  # No stream gets to its end.
+    "type": "array",
+    "minItems": 100,
+    "items": {"type": "object", "properties": _ROWER, "required": list(_ROWER), "additionalProperties": False},
+}
 _SAMPLINGS: dict[str, GenerateOptions] = {
     "": _GREEDY,
     "top-p": {**_GREEDY, "temperature": 0.7, "top_p": 0.9},
     "penalties": {**_GREEDY, "repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5},
     "logprobs": {**_GREEDY, "logprobs": 5},
+    "unconstrained": _RANDOM,
+    "JSON schema": {**_RANDOM, "json_schema": _CREW, "ignore_eos": False},
 }
 
 
@@ -29,7 +44,7 @@ class Case:
 
     @property
     def is_step(self) -> bool:
-        return self.kind in ("step", "context", "sampling")
+        return self.kind in ("step", "context", "sampling", "structured")
 
     @property
     def name(self) -> str:
@@ -46,10 +61,13 @@ def all_cases(streams: Sequence[int], contexts: Sequence[int]) -> list[Case]:
     return [
         *(Case("step", count) for count in streams),
         *(Case("context", prompt_tokens=context) for context in contexts),
-        *(Case("sampling", sampling=name) for name in _SAMPLINGS if name),
+        *(Case("sampling", sampling=name) for name in ("top-p", "penalties", "logprobs")),
         Case("first-token", new_tokens=1),
         Case("first-token", prompt_tokens=2048, new_tokens=1),
         Case("throughput", streams=256, prompt_tokens=512, new_tokens=256),
         Case("stall", streams=8, prompt_tokens=16_384),
         Case("load", streams=200, prompt_tokens=2048, new_tokens=256),
+        *(Case("structured", streams=32, sampling=name) for name in ("unconstrained", "JSON schema")),
+        Case("text", streams=32),
+        Case("text", streams=256, prompt_tokens=512, new_tokens=256),
     ]

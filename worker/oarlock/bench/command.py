@@ -9,20 +9,22 @@ from pathlib import Path
 from typing import get_args
 
 import uvloop
+from tokenizers import Tokenizer
 
 from oarlock.bench.adapter import write_adapter
-from oarlock.bench.cases import LONG, SHORT, Case, Kind, all_cases
+from oarlock.bench.cases import LONG, SHORT, TOKENIZED_KINDS, Case, Kind, all_cases
 from oarlock.bench.server import served
 from oarlock.bench.shapes import SHAPES, write_shape
 from oarlock.bench.timer import Timer
 from oarlock.checkpoint.config import read_spec
-from oarlock.checkpoint.locate import locate
+from oarlock.checkpoint.locate import locate, locate_small_files
 from oarlock.client import AsyncClient
+from oarlock.core.errors import OarlockError
 from oarlock.core.settings import RandomFormat
 from oarlock.core.spec import ModelSpec
 
 _KINDS = ["start", *get_args(Kind)]
-_TABLE_KINDS = [kind for kind in _KINDS if kind not in ("stall", "load")]
+_TABLE_KINDS = [kind for kind in _KINDS if kind not in ("stall", "load", *TOKENIZED_KINDS)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 8, 32, 128], help="batch sizes of the step rows")
     parser.add_argument("--contexts", nargs="+", type=int, default=[8192], help="prompt sizes of the context rows")
     parser.add_argument("--lora-rank", type=int, help="use a random adapter of this rank on every projection")
+    parser.add_argument("--tokenizer", help="a folder or hub name, to give the shapes its tokenizer")
     parser.add_argument("--serve", type=shlex.split, default=[], help="flags for the server: --serve='--gpus 2'")
     parser.add_argument("--json", type=Path, default=Path("bench.json"), help="where to write (default: %(default)s)")
 
@@ -59,29 +62,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     report = _Report(args.json)
     cases = [case for case in all_cases(args.streams, args.contexts) if case.kind in args.only]
+    tokenizer_folder = locate_small_files(args.tokenizer) if args.tokenizer else None
     for model in args.models:
         with tempfile.TemporaryDirectory() as scratch:
-            spec, arguments = _prepare(model, args.lora_rank, Path(scratch))
+            folder, arguments = _prepare(model, args.lora_rank, tokenizer_folder, Path(scratch))
+            tokenizer = _read_tokenizer(folder) if any(case.kind in TOKENIZED_KINDS for case in cases) else None
             with served([*args.serve, *arguments], Path(scratch)) as (address, seconds):
                 report.add(Figure(model, "start, no kernels cached", seconds, "s"))
-                uvloop.run(_time_cases(address, model, spec, cases, report))
+                uvloop.run(_time_cases(address, model, read_spec(folder), tokenizer, cases, report))
             if "start" in args.only:
                 with served([*args.serve, *arguments], Path(scratch)) as (_, seconds):
                     report.add(Figure(model, "start, kernels cached", seconds, "s"))
     return 0
 
 
-def _prepare(model: str, lora_rank: int | None, scratch: Path) -> tuple[ModelSpec, list[str]]:
-    """The model's spec, and the arguments that serve it."""
+def _prepare(model: str, lora_rank: int | None, tokenizer: Path | None, scratch: Path) -> tuple[Path, list[str]]:
+    """The model's folder, and the arguments that serve it."""
     shape, colon, weights = model.partition(":")
     if shape in SHAPES and (colon or not Path(model).exists()):
-        folder, flags = write_shape(shape, scratch), [f"--random-weights={weights or 'bf16'}"]
+        folder, flags = write_shape(shape, scratch, tokenizer), [f"--random-weights={weights or 'bf16'}"]
     else:
         folder, flags = locate(model, None), []
-    spec = read_spec(folder)
     if lora_rank:
-        flags.append(f"--lora=random={write_adapter(spec, lora_rank, scratch / 'adapter')}")
-    return spec, [*flags, str(folder)]
+        flags.append(f"--lora=random={write_adapter(read_spec(folder), lora_rank, scratch / 'adapter')}")
+    return folder, [*flags, str(folder)]
+
+
+def _read_tokenizer(folder: Path) -> Tokenizer:
+    if not (file := folder / "tokenizer.json").exists():
+        raise OarlockError(
+            f"the {' and '.join(TOKENIZED_KINDS)} cases need a tokenizer.json; a shape takes --tokenizer"
+        )
+    return Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
 
 
 class _Report:
@@ -100,12 +112,14 @@ class _Report:
         )
 
 
-async def _time_cases(address: str, model: str, spec: ModelSpec, cases: list[Case], report: _Report) -> None:
+async def _time_cases(
+    address: str, model: str, spec: ModelSpec, tokenizer: Tokenizer | None, cases: list[Case], report: _Report
+) -> None:
     async with AsyncClient(address) as client:
         info = await client.model_info()
         report.device = f"{info.ranks} x {info.device_name}"
         report.add(Figure(model, "memory before the KV pool", info.bytes_before_kv / 1e9, "GB"))
-        timer = Timer(client, info.vocab_size, next(iter(info.adapters), None))
+        timer = Timer(client, info.vocab_size, next(iter(info.adapters), None), tokenizer)
         for case in cases:
             length = case.prompt_tokens + case.new_tokens
             if length > info.max_context or (case.is_step and case.streams * length > info.kv_tokens):

@@ -1,6 +1,7 @@
 """Models to time with random weights: the shapes of Llama 3.2 1B, 3.1 8B and 3.1 70B, and of Qwen and Gemma."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,10 @@ SHAPES = {
 }
 
 
-def write_shape(name: str, folder: Path) -> Path:
+def write_shape(name: str, folder: Path, tokenizer: Path | None = None) -> Path:
+    """`tokenizer` is a folder that has one."""
+    for file in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        if tokenizer and (tokenizer / file).exists():
+            shutil.copyfile(tokenizer / file, folder / file)
     (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     return folder

@@ -1,14 +1,18 @@
-"""Times cases through the client. Prompts are random token ids, and end-of-sequence is ignored."""
+"""Times cases through the client. Prompts are random, and every stream runs to its full length."""
 
 import asyncio
 import math
 import random
 import time
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from statistics import median, quantiles
 from typing import NamedTuple
 
+from tokenizers import Tokenizer
+
 from oarlock.bench.cases import LONG, SHORT, Case
+from oarlock.bench.prompts import PROMPTS
 from oarlock.client import AsyncClient
 
 _RUNS = 2
@@ -16,6 +20,9 @@ _FIRST_TOKEN_RUNS = 4  # Each is short, and the first ones also wake the GPU up.
 _LONG_PROMPT = 8192
 _ARRIVALS_A_SECOND = 30
 _LOAD_LEAST_TOKENS = 16
+_WORDS = " ".join(PROMPTS["summary"]).split()
+
+Prompt = list[int] | str
 
 
 class Reading(NamedTuple):
@@ -25,7 +32,10 @@ class Reading(NamedTuple):
 
 
 class Timer:
-    def __init__(self, client: AsyncClient, vocab_size: int, adapter: str | None) -> None:
+    def __init__(
+        self, client: AsyncClient, vocab_size: int, adapter: str | None, tokenizer: Tokenizer | None = None
+    ) -> None:
+        self._tokenizer = tokenizer
         self._client = client
         self._adapter = adapter
         self._ids = range(vocab_size)
@@ -33,9 +43,9 @@ class Timer:
 
     async def measure(self, case: Case) -> list[Reading]:
         if case.kind == "throughput":
-            return [
-                Reading("", case.streams * case.new_tokens / await self._seconds(case, case.new_tokens), "tokens/s")
-            ]
+            return [await self._throughput(case, "", self._prompt)]
+        if case.kind == "text":
+            return await self._text(case)
         if case.kind == "first-token":
             return [Reading("", 1e3 * min([await self._seconds(case, 1) for _ in range(_FIRST_TOKEN_RUNS)]))]
         if case.kind == "stall":
@@ -48,9 +58,19 @@ class Timer:
         long, short = [min([await self._seconds(case, count) for _ in range(_RUNS)]) for count in (LONG, SHORT)]
         return [Reading("", 1e3 * (long - short) / (LONG - SHORT))]
 
-    async def _seconds(self, case: Case, new_tokens: int) -> float:
+    async def _throughput(self, case: Case, detail: str, prompt: Callable[[int], Prompt]) -> Reading:
+        seconds = await self._seconds(case, case.new_tokens, prompt)
+        return Reading(detail, case.streams * case.new_tokens / seconds, "tokens/s")
+
+    async def _text(self, case: Case) -> list[Reading]:
+        """Both ways, the server turns the output into text."""
+        await self._seconds(case, SHORT, self._prose)  # Or the first reading alone would pay for warming up.
+        inputs: dict[str, Callable[[int], Prompt]] = {"token ids in": self._prompt, "text in": self._prose}
+        return [await self._throughput(case, f"{name}, text out", prompt) for name, prompt in inputs.items()]
+
+    async def _seconds(self, case: Case, new_tokens: int, prompt: Callable[[int], Prompt] | None = None) -> float:
         """Until the last stream's last token."""
-        prompts = [self._prompt(case.prompt_tokens) for _ in range(case.streams)]
+        prompts = [(prompt or self._prompt)(case.prompt_tokens) for _ in range(case.streams)]
         began = time.perf_counter()
         streams = await asyncio.gather(*(self._stream(case, prompt, new_tokens) for prompt in prompts))
         return max(times[-1] for times in streams) - began
@@ -82,12 +102,18 @@ class Timer:
     def _prompt(self, tokens: int) -> list[int]:
         return self._random.choices(self._ids, k=tokens)
 
-    async def _stream(self, case: Case, prompt: list[int], new_tokens: int, delay: float = 0) -> list[float]:
+    def _prose(self, tokens: int) -> str:
+        assert self._tokenizer
+        words = " ".join(self._random.choices(_WORDS, k=tokens))
+        return str(self._tokenizer.decode(self._tokenizer.encode(words).ids[:tokens]))
+
+    async def _stream(self, case: Case, prompt: Prompt, new_tokens: int, delay: float = 0) -> list[float]:
         """When the call was made, then when each message came."""
         await asyncio.sleep(delay)
         times, received, options = [time.perf_counter()], 0, case.options.copy()
-        options.update({"token_ids": prompt, "max_tokens": new_tokens, "ignore_eos": True, "adapter": self._adapter})
-        async for chunk in self._client.stream(**options):
+        text, token_ids = (prompt, None) if isinstance(prompt, str) else (None, prompt)
+        options.update({"token_ids": token_ids, "max_tokens": new_tokens, "adapter": self._adapter})
+        async for chunk in self._client.stream(text, **options):
             times.append(time.perf_counter())
             received += len(chunk.token_ids)
         if received != new_tokens:

@@ -28,6 +28,11 @@ def locate(model: str, revision: str | None) -> Path:
     return _download(model, revision, [*UNSHARDED, *indexed_shards(folder)])
 
 
+def locate_small_files(model: str) -> Path:
+    """Like locate, but a hub model's weights are not downloaded."""
+    return _local_folder(model, None) or _download_small_files(model, None)
+
+
 def locate_headers(model: str, revision: str | None, scratch: Path) -> Path:
     """Like locate, but a hub model's weights are not downloaded: it is put in `scratch`, with every tensor zero."""
     if local := _local_folder(model, revision):
