@@ -5,8 +5,16 @@ import sys
 
 import pytest
 
+from scripts.soak import SAMPLES, report_memory
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
+
+
+def test_any_growth_of_gpu_memory_after_the_first_quarter_counts():
+    quarter = SAMPLES // 4
+    early, late = ([0] * count + [2 << 20] * (SAMPLES - count) for count in (quarter, 3 * quarter))
+    memory = {("rank 0", "GPU"): early, ("rank 1", "GPU"): late, ("rank 1", "host"): late}
+    assert report_memory(memory) == ["the GPU memory of rank 1 grew"]
 
 
 @pytest.mark.full

@@ -24,11 +24,6 @@ GPTQ = {"quant_method": "gptq", "bits": 4}
 AWQ = {"quant_method": "awq", "bits": 4}
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 def sample(shape=SHAPE):
     weight = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     weight[::3] = weight[::3].abs()  # Zero points of 0, which borrow in GPTQ v1.
