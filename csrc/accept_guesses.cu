@@ -1,7 +1,9 @@
 // accept_guesses: ends a round. Each row keeps its results up to the first wrong guess, and its slot advances so far.
 //
 // If the second guess at that place was right, its result is kept too, and its keys and values move into the pages.
+// Results past the kept ones are marked, so that the host can tell how many guesses were made and how many were right.
 // Launch:  one block for each row.
+#include "doubt.cuh"
 #include "sampling.cuh"
 
 // One layer's keys, or its values.
@@ -10,6 +12,7 @@ struct PoolPart {
 };
 
 struct Args {
+  Doubts doubts;
   const Row* rows;
   const int* row_count;
   const Token* tokens;
@@ -30,16 +33,19 @@ KERNEL(accept_guesses, 1024, 1) {
     const Token* tokens = args.tokens + row.first_token;
     Result* results = args.results + row.first_logits;
     int* history = args.history + int64_t(row.slot) * args.history_stride + tokens[0].position;
-    int right = 0;
-    while (right < row.guesses && results[right].id == tokens[right + 1].id) right++;
+    int made = 0, right = 0;
+    while (made < row.guesses && !tokens[made + 1].aside) made++;  // A row that stopped early has a second guess.
+    while (right < made && results[right].id == tokens[right + 1].id) right++;
+    if (*args.doubts.floor > 0) calibrate(args.doubts, row.slot, tokens[0].position + 1, made, right);
     from = -1;
-    if (const int second = row.guesses + 1 + right; second < row.count && results[right].id == tokens[second].id) {
+    for (int second = made + 1; second < row.count && tokens[second].aside && from < 0; second++) {
+      if (tokens[second].position != tokens[right].position + 1 || tokens[second].id != results[right].id) continue;
       right++;
       history[right] = tokens[second].id, results[right] = results[second];
       from = tokens[second].kv_index, to = tokens[right].kv_index;
     }
     history[right + 1] = max(0, results[right].id);
-    for (int i = right + 1; i <= row.guesses; i++) results[i].id = DROPPED;
+    for (int i = right + 1; i <= row.guesses; i++) results[i].id = i <= made ? DROPPED : UNMADE;
     args.lengths[row.slot] = tokens[0].position + right + 1;
     *args.guessed = 0;
   }

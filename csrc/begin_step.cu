@@ -18,6 +18,7 @@ struct Args {
   const int* page_table;
   const Kind* kinds;
   const int* second_guesses;
+  const float* gaps;
   const int* spare_rows;
   int* guessed;
   int* lengths;
@@ -59,9 +60,25 @@ __device__ Row row_of(const Args& args, int index, int row_count, int guessed) {
   }
   Row row = args.rows[low];
   if (row.start < 0) row.start = args.lengths[row.slot];
+  if (args.purpose == VERIFY && guessed > 0) {  // A draft may have stopped early, which leaves room for second guesses.
+    row.guesses = min(row.guesses, guessed);
+    row.count = row.logits = min(row.count, 1 + 2 * row.guesses);
+  }
   if (args.purpose != GUESS) return row;
   const int count = args.guess_tokens;
   return {row.slot, row.start + guessed + 1 - count, guessed < row.guesses ? count : 0, 1, low * count, (low + 1) * count - 1};
+}
+
+// The position of the guess whose gap has this rank in its row, from the smallest.
+__device__ int least_sure(const Args& args, const Row& row, int rank) {
+  const auto gap = [&](int guess) { return args.gaps[row.slot * SECOND_GUESSES + (row.start + guess) % SECOND_GUESSES]; };
+  int guess = 1;
+  for (; guess < row.guesses; guess++) {
+    int before = 0;
+    for (int other = 1; other <= row.guesses; other++) before += other < guess ? gap(other) <= gap(guess) : gap(other) < gap(guess);
+    if (before == rank) break;
+  }
+  return row.start + guess;
 }
 
 KERNEL(begin_step, THREADS, 1) {
@@ -80,7 +97,7 @@ KERNEL(begin_step, THREADS, 1) {
     }
     const int64_t slot = row.slot;
     const bool aside = args.purpose == VERIFY && offset > row.guesses;
-    const int position = row.start + offset - (aside ? row.guesses : 0);
+    const int position = aside ? least_sure(args, row, offset - row.guesses - 1) : row.start + offset;
     const int page = args.page_table[slot * args.page_stride + position / PAGE_TOKENS];
     const int id = aside ? args.second_guesses[slot * SECOND_GUESSES + position % SECOND_GUESSES] : args.history[slot * args.history_stride + position];
     const Token token = {id, row.slot, position, aside ? *args.spare_rows + index : page * PAGE_TOKENS + position % PAGE_TOKENS,

@@ -12,6 +12,7 @@ struct Args {
   const Band* bands;
   Result* results;
   int* second_guesses;
+  float* gaps;
   int purpose;
 };
 
@@ -128,12 +129,16 @@ __device__ void list_likeliest(const Search& search, int count, float log_total,
   }
 }
 
+__device__ Candidate scored(const Search& search, const Draw& draw, int id) {
+  return draw.is_greedy() ? Candidate{search.row[id], id} : draw.candidate(search.row[id], id);
+}
+
 // The best score after `first`'s, whatever the filters would say of it.
-__device__ int runner_up(const Search& search, const Band& band, const Draw& draw, int first) {
+__device__ Candidate runner_up(const Search& search, const Band& band, const Draw& draw, int first) {
   Candidate best = threadIdx.x == first / BAND ? Candidate{} : band.best;
   if (const int id = first / BAND * BAND + threadIdx.x; threadIdx.x < BAND && id < search.limit && id != first)
-    best.consider(draw.is_greedy() ? Candidate{search.row[id], id} : draw.candidate(search.row[id], id));
-  return min(best_of_block(best).id, search.limit - 1);
+    best.consider(scored(search, draw, id));
+  return best_of_block(best);
 }
 
 KERNEL(pick_token, THREADS, 1) {
@@ -160,8 +165,11 @@ KERNEL(pick_token, THREADS, 1) {
   const Draw draw(sampling, token.position);
   if (finite && !sampling.score) id = draw_token(search, band, sampling, draw);
   if (args.purpose == GUESS) {
-    const int second = finite ? runner_up(search, band, draw, id) : 0;
-    if (threadIdx.x == 0) next = id, args.second_guesses[token.slot * SECOND_GUESSES + (token.position + 1) % SECOND_GUESSES] = second;
+    const Candidate second = finite ? runner_up(search, band, draw, id) : Candidate{0, 0};
+    if (threadIdx.x > 0) return;
+    const int place = token.slot * SECOND_GUESSES + (token.position + 1) % SECOND_GUESSES;
+    const float gap = fabsf(scored(search, draw, id).score - second.score) * (draw.is_greedy() ? 1 : sampling.temperature);
+    next = id, args.second_guesses[place] = min(second.id, search.limit - 1), args.gaps[place] = finite ? gap : 0;
     return;
   }
   if (finite && sampling.top_logprobs > 0)

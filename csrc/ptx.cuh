@@ -198,6 +198,10 @@ __device__ inline void await_previous_kernel() {
 #endif
 }
 
+// Says whether a graph's loop runs again. The driver supplies the function when it loads the kernel.
+extern "C" __device__ void cudaGraphSetConditional(uint64_t condition, uint32_t value);
+__device__ inline void set_graph_condition(uint64_t condition, bool value) { cudaGraphSetConditional(condition, value); }
+
 // Barriers.
 
 // Among the block's first THREADS threads.

@@ -10,7 +10,7 @@ enum Purpose { PLAIN, GUESS, VERIFY, FOLLOW };
 struct Row {
   int slot, start, count, logits;  // A negative start means the slot's length.
   int first_token, first_logits;
-  int guesses;  // In a round. The row is then its latest token, its guesses, and second guesses for the first of them.
+  int guesses;  // At most, in a round. The row is then its latest token, its guesses, second guesses, and padding.
 };
 
 struct alignas(16) Token {

@@ -1,14 +1,29 @@
-"""Measures acceptance, and the gain from speculation, on a real chat model with one stream."""
+"""Measures the gain from speculation on a real chat model with one stream, and projects it to a larger model."""
 
 import argparse
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from oarlock import Client
+from oarlock.bench.projection import Projector, Tally
 from oarlock.bench.prompts import EDIT, PROMPTS
 from oarlock.bench.server import served
+from oarlock.checkpoint.locate import locate
+from oarlock.core.plan import Costs
+from oarlock.core.requests import Request, Sampling
+from oarlock.driver.tokenizer import TextEncoder
+
+MAX_TOKENS = 96
+
+
+def cases(args: argparse.Namespace) -> Iterator[tuple[str, list[str], float]]:
+    """A label, the prompts and a temperature."""
+    for kind in args.kinds:
+        spread = [PROMPTS[kind][index * 7 % len(PROMPTS[kind])] for index in range(args.prompts)]
+        for temperature in (0, 0.7):
+            yield f"{kind:<8} at {temperature:<4}", spread, temperature
 
 
 def measure(client: Client, prompts: Sequence[str], max_tokens: int, temperature: float) -> str:
@@ -27,21 +42,57 @@ def measure(client: Client, prompts: Sequence[str], max_tokens: int, temperature
     return f"{1e3 * seconds / tokens:.3f} ms a token, {tokens / (tokens - right):.2f} tokens a pass, {acceptance}"
 
 
+def project(args: argparse.Namespace, cache: Path) -> None:
+    plain, guess, verify_8, verify_16 = (milliseconds / 1e3 for milliseconds in args.costs)
+    costs = Costs({1: plain}, {1: guess}, {8: verify_8, 16: verify_16}, position=0, lookup=True, stops_early=True)
+    folder = locate(args.model, None)
+    encoder, projector = TextEncoder(folder, None), Projector(folder, costs, cache)
+    stops = frozenset(() if encoder.eos_id is None else [encoder.eos_id])
+    for label, prompts, temperature in cases(args):
+        chats = [encoder.encode_chat([("user", prompt)], Projector.CONTEXT, open_reply=True) for prompt in prompts]
+        tally = projector.run(
+            Request(seed, chat, MAX_TOKENS, Sampling(temperature=temperature, seed=seed), stops)
+            for seed, chat in enumerate(chats)
+        )
+        print(f"{'project':<8}{label}", describe(tally), flush=True)
+
+
+def describe(tally: Tally) -> str:
+    rounds = max(tally.draft_rounds, 1)
+    return (
+        f"{1e3 * tally.seconds / tally.tokens:.3f} ms a token; {tally.draft_rounds} rounds of the draft, each with "
+        f"{tally.draft_guesses / rounds:.2f} guesses and {tally.draft_tokens / rounds:.2f} tokens; "
+        f"{tally.lookup_rounds} of lookup; {tally.plain_steps} plain steps"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--modes", nargs="+", default=["off", "auto", "always"], help="values of --speculation")
+    parser.add_argument(
+        "--modes", nargs="+", default=["off", "auto", "project"], help="values of --speculation, or `project`"
+    )
+    parser.add_argument("--kinds", nargs="+", default=list(PROMPTS), choices=list(PROMPTS))
     parser.add_argument("--prompts", type=int, default=10, help="of each kind")
+    parser.add_argument(
+        "--costs",
+        nargs=4,
+        type=float,
+        default=[5.15, 1.91, 5.39, 5.8],
+        metavar=("STEP", "GUESS", "VERIFY_8", "VERIFY_16"),
+        help="the larger model's milliseconds; by default the 8B bf16 shape's on an H100",
+    )
     args, serve_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as cache:
         for mode in args.modes:
+            if mode == "project":
+                project(args, Path(cache))
+                continue
             flags = [*serve_flags, f"--speculation={mode}", args.model]
             with served(flags, Path(cache)) as (address, _), Client(address) as client:
-                for kind, prompts in PROMPTS.items():
-                    spread = [prompts[index * 7 % len(prompts)] for index in range(args.prompts)]
-                    for temperature in (0, 0.7):
-                        print(f"{mode:<7}{kind:<8} at {temperature:<4}", measure(client, spread, 96, temperature))
-                print(f"{mode:<7}{'edit':<8} at 0   ", measure(client, [EDIT] * 2, 320, 0))
+                for label, prompts, temperature in cases(args):
+                    print(f"{mode:<8}{label}", measure(client, prompts, MAX_TOKENS, temperature))
+                print(f"{mode:<8}{'edit':<8} at 0   ", measure(client, [EDIT] * 2, 320, 0))
 
 
 if __name__ == "__main__":

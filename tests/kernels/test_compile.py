@@ -53,6 +53,7 @@ def launched_variants(gpu, folder):
         decoder.step(StepShape(8, purpose=Purpose.VERIFY), spec.vocab_size)
         decoder.step(StepShape(1, True, candidates=True), spec.vocab_size)
         decoder.context.backend.look_up()
+        decoder.context.backend.repeat_guess(lambda: None)
         decoder.context.backend.adopt(8)
         decoder.finish(8, spec.vocab_size)
         variants |= launcher._functions

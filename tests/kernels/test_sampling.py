@@ -56,6 +56,7 @@ def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=P
         rig.reference.redraw(logits, token_limit, softcap, masks)
     assert torch.equal(rig.cuda.state.history.cpu(), state.history)
     assert torch.equal(rig.cuda.state.second_guesses.cpu(), state.second_guesses)
+    torch.testing.assert_close(rig.cuda.state.gaps.cpu(), state.gaps, atol=1e-3, rtol=1e-4)
     got, want = (s.results[: len(admissions)].cpu().numpy().view(RESULT)[:, 0] for s in (rig.cuda.state, state))
     assert got["id"].tolist() == want["id"].tolist()
     return got, want
@@ -124,7 +125,7 @@ def test_a_row_that_is_not_finite_fails_alone(target):
     assert got["id"][:3].tolist() == [-1, -1, -1] and got["id"][3] >= 0
 
 
-def test_a_guess_comes_with_the_runner_up(target):
+def test_a_guess_comes_with_the_runner_up_and_their_gap(target):
     rig, pick = Rig(target, limits=StepLimits(12, 64, 64, LENGTH)), random.Random(0)
     logits = rig.random(12, 1500, scale=3)
     logits[::2, 512:] -= 9  # Then both are in one band.
@@ -132,6 +133,7 @@ def test_a_guess_comes_with_the_runner_up(target):
     sample_on_both(rig, admissions, logits, 1490, purpose=Purpose.GUESS)
     state = rig.reference.state
     assert (state.second_guesses.sum(1) != state.history[:, LENGTH - 1]).all() and state.second_guesses.any()
+    assert (state.gaps.sum(1) > 0).sum() > 9
 
 
 def test_the_ranks_candidates_give_the_token_of_the_whole_logits(target):

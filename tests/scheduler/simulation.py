@@ -4,7 +4,7 @@ import random
 from collections import defaultdict, deque
 from itertools import accumulate
 
-from oarlock.core.plan import CONTINUE, DROPPED, NO_ADAPTER, PAGE_TOKENS, Costs, Row, StepLimits, StepResult
+from oarlock.core.plan import CONTINUE, DROPPED, NO_ADAPTER, PAGE_TOKENS, UNMADE, Costs, Row, StepLimits, StepResult
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation import Speculator
 
@@ -12,7 +12,7 @@ VOCABULARY = 50
 ADAPTER_SLOTS = 2
 POISON = 99  # A context that holds this token has no finite logits.
 # Like those of an 8B model in bf16, in milliseconds.
-COSTS = Costs({1: 5.0, 8: 5.2, 16: 5.7}, {1: 1.8, 8: 2.0, 16: 2.6}, {8: 5.3, 16: 5.8, 32: 6.2}, 4e-5, lookup=True)
+COSTS = Costs({1: 5.0, 8: 5.2, 16: 5.7}, {1: 1.8, 8: 2.0, 16: 2.6}, {8: 5.3, 16: 5.8, 32: 6.2}, 4e-5, True, True)
 
 
 def keys(tokens, variant):
@@ -59,6 +59,8 @@ class Device:
         self.context_per_token = context_per_token
         self.slots = {}
         self.acceptance, self.luck = 0.7, random.Random(0)
+        self.overconfident = False  # The draft is sure of every guess.
+        self.drafted = []  # For each round, the draft's passes.
         self.adapters = {NO_ADAPTER: None}
         self.kv = [-1] * (pages * PAGE_TOKENS)
 
@@ -78,7 +80,7 @@ class Device:
             self.slots[rewind.slot].length = rewind.length
             del self.slots[rewind.slot].tokens[rewind.length + 1 :]
         if plan.round:
-            return self.run_round(plan.rows)
+            return self.run_round(plan.rows, plan.round)
         # As on a GPU, every row writes its keys before any row attends.
         rows = [(self.slots[row.slot], row) for row in plan.rows]
         written = [cell for slot, row in rows for cell in self.write(slot, row)]
@@ -89,21 +91,39 @@ class Device:
                 self.sample(slot, position, result)
         return result
 
-    def run_round(self, rows):
+    def guess(self, rows, floor):
+        """For each row, the chance of each guess that is made. Most guesses are certain, and the rest a toss-up."""
+        chances, confidences = [[] for _ in rows], [float(row.count > 1) for row in rows]
+        while any(confidences):
+            for index, row in enumerate(rows):
+                if len(chances[index]) < row.count - 1:
+                    chance = min(0.5, self.acceptance) if self.luck.random() < 2 * (1 - self.acceptance) else 1
+                    chances[index].append(chance)
+                    confidences[index] *= 1 if self.overconfident else max(chance, 0.5)
+                confidences[index] *= len(chances[index]) < row.count - 1
+            if sum(confidences) <= floor * len(rows):
+                break
+        return chances
+
+    def run_round(self, rows, round):
         """A right guess is a plain step. A wrong one leaves rubbish in the cache."""
-        result = StepResult([], [], {})
-        for row in rows:
+        result, guesses = StepResult([], [], {}), self.guess(rows, round.confidence_floor)
+        self.drafted.append(max(map(len, guesses)) if round.proposer == "draft" else 0)
+        for row, chances in zip(rows, guesses, strict=True):
             slot, right = self.slots[row.slot], True
             assert slot.length + row.count < self.limits.max_context
-            for position in range(slot.length, slot.length + row.count):
+            for position, chance in enumerate([*chances, 0], start=slot.length):
                 if right:
                     list(self.write(slot, Row(row.slot, CONTINUE, 1, 1)))
                     self.sample(slot, position, result)
-                    right = result.token_ids[-1] >= 0 and self.luck.random() < self.acceptance
+                    right = result.token_ids[-1] >= 0 and self.luck.random() < chance
                 else:
                     self.kv[slot.cell(position)] = -1
                     result.token_ids.append(DROPPED)
                     result.logprobs.append(0)
+            unmade = row.count - 1 - len(chances)
+            result.token_ids.extend([UNMADE] * unmade)
+            result.logprobs.extend([0] * unmade)
         return result
 
     def check_limits(self, rows):

@@ -8,28 +8,58 @@ from oarlock.scheduler.speculation import Record
 from tests.scheduler.simulation import COSTS, Simulation, run_alone
 
 
+def simulate(speculation, costs=COSTS):
+    return Simulation(slots=32, tokens=64, logits=64, pages=800, speculation=speculation, costs=costs)
+
+
+def milliseconds(simulation, acceptance, streams=1, new_tokens=300):
+    def of(by_size, count):
+        return next((value for size, value in by_size.items() if size >= count), 7)
+
+    simulation.plans.clear()
+    simulation.device.drafted.clear()
+    simulation.device.acceptance = acceptance
+    simulation.run(*(Request(index, [index], new_tokens) for index in range(streams)))
+    rounds = [plan.rows for plan in simulation.plans if plan.round]
+    return sum(of(COSTS.plain, len(plan.rows)) for plan in simulation.plans if not plan.round) + sum(
+        guesses * of(COSTS.guess, len(rows)) + of(COSTS.verify, sum(row.count for row in rows))
+        for rows, guesses in zip(rounds, simulation.device.drafted, strict=True)
+    )
+
+
 def speed_up(acceptance, streams=1, new_tokens=300, costs=COSTS):
-    def milliseconds(speculation):
-        simulation = Simulation(slots=32, tokens=64, logits=64, pages=800, speculation=speculation, costs=costs)
-        simulation.device.acceptance = acceptance
-        simulation.run(*(Request(index, [index], new_tokens) for index in range(streams)))
-        return sum(map(cost, simulation.plans))
-
-    def cost(plan):
-        def of(by_size, count):
-            return next((value for size, value in by_size.items() if size >= count), 7)
-
-        if not plan.round:
-            return of(costs.plain, len(plan.rows))
-        guesses = max(row.count - 1 for row in plan.rows) * (plan.round.proposer == "draft")
-        return guesses * of(costs.guess, len(plan.rows)) + of(costs.verify, sum(row.count for row in plan.rows))
-
-    return milliseconds("off") / milliseconds("auto")
+    off, auto = (milliseconds(simulate(mode, costs), acceptance, streams, new_tokens) for mode in ("off", "auto"))
+    return off / auto
 
 
 @pytest.mark.parametrize("streams", [1, 4, 16])
-def test_guesses_that_all_fail_cost_under_three_percent(streams):
-    assert 0.97 < speed_up(0, streams) <= 1
+@pytest.mark.parametrize("overconfident", [False, True])
+def test_guesses_that_all_fail_cost_under_three_percent(streams, overconfident):
+    simulation, plain = simulate("auto"), milliseconds(simulate("off"), 0, streams)
+    simulation.device.overconfident = overconfident
+    assert 1 <= milliseconds(simulation, 0, streams) / plain < 1.03
+    assert milliseconds(simulation, 1, streams) <= plain
+    assert milliseconds(simulation, 0, streams) / plain < 1.03  # With all the credit that success has left.
+
+
+@pytest.mark.parametrize("acceptance", [0.75, 0.85, 0.95])
+def test_stopping_early_beats_a_fixed_depth(acceptance):
+    fixed = speed_up(acceptance, new_tokens=1500, costs=replace(COSTS, lookup=False, stops_early=False))
+    assert speed_up(acceptance, new_tokens=1500, costs=replace(COSTS, lookup=False)) > 1.05 * fixed
+
+
+def test_a_draft_that_cannot_stop_early_gets_no_floor():
+    simulation = simulate("auto", replace(COSTS, stops_early=False))
+    milliseconds(simulation, 0.9)
+    assert {plan.round.confidence_floor for plan in simulation.plans if plan.round} == {0}
+
+
+def test_guesses_that_were_not_made_are_not_counted():
+    simulation = simulate("always")
+    simulation.device.guess = lambda rows, floor: [[1, 1][: row.count - 1] for row in rows]
+    simulation.run(Request(0, [7], 60))
+    assert simulation.plans[1].rows[0].count == 8
+    assert simulation.scheduler.guesses == simulation.scheduler.right_guesses == sum(simulation.device.drafted)
 
 
 def test_gain_follows_acceptance_and_load():

@@ -32,6 +32,7 @@ static uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 }
 static float exp2_fast(float power) { return exp2f(power); }
 static float reciprocal_fast(float value) { return 1 / value; }
+static void set_graph_condition(uint64_t, bool) { emulator::require(false, "there is no graph"); }
 static void prefetch(const void*) {}
 static void prefetch_near(const void*) {}
 static void prefetch_map(const TensorMap*) {}

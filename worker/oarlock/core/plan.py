@@ -17,6 +17,7 @@ CONTINUE = -1  # As a row's start: go on from the slot's length on the device.
 ROUND_ROWS = 16  # The most that a round of speculation has.
 LONGEST_MATCH = 16  # Lookup compares no more of a row's latest tokens.
 DROPPED = -2  # As a result's token: it came after a wrong guess.
+UNMADE = -3  # Likewise: the draft had stopped before its guess.
 
 ProposerName = Literal["lookup", "draft"]
 
@@ -62,7 +63,8 @@ class Round(Struct, frozen=True, array_like=True):
     """All but the first of each row's tokens are guesses. Its slot advances past the right ones only."""
 
     proposer: ProposerName
-    second_guesses: int = 0  # For the first so many guesses of a row.
+    second_guesses: int = 0  # Room for so many in each row. They also take the room of guesses that are not made.
+    confidence_floor: float = 0  # A draft stops when the rows' mean chance of no wrong guess is down to this.
 
 
 class Costs(Struct, frozen=True):
@@ -73,6 +75,7 @@ class Costs(Struct, frozen=True):
     verify: dict[int, float]  # By tokens.
     position: float  # To attend to one.
     lookup: bool
+    stops_early: bool  # The draft heeds a round's confidence_floor.
 
 
 class AdapterLoad(Struct, frozen=True, array_like=True):
@@ -101,7 +104,7 @@ def mask_words(token_limit: int) -> int:
 class StepResult(NamedTuple):
     """One entry for each position that had logits, in the order of the plan's rows."""
 
-    token_ids: list[int]  # Sampled, or for a scored slot its next token. -1 if not finite, or DROPPED.
+    token_ids: list[int]  # Sampled, or for a scored slot its next token. -1 if not finite, DROPPED or UNMADE.
     logprobs: list[float]  # Meaningful only where the slot asked for logprobs or is scored.
     top_logprobs: dict[int, list[tuple[int, float]]]  # By entry, for those whose slot asked for one or more.
 

@@ -92,5 +92,8 @@ class Backend(Protocol):
     def look_up(self) -> None:
         """Guesses each row's next tokens as those after the longest, latest earlier match of its last ones."""
 
+    def repeat_guess(self, guess: Callable[[], None]) -> None:
+        """Calls `guess`, and again while some row has room for more and the rows' confidence is above the floor."""
+
     def accept(self) -> None:
         """Ends a round: each slot advances past its right guesses, and results after a wrong one are dropped."""

@@ -28,7 +28,7 @@ SECOND_GUESSES = 8  # A slot keeps those of so many consecutive positions.
 
 
 class DeviceState:
-    """All of it is int32 words of one tensor, so that the host sets any part with one copy and one scatter."""
+    """All of it is 32-bit words of one tensor, so that the host sets any part with one copy and one scatter."""
 
     def __init__(self, limits: StepLimits, device: torch.device) -> None:
         slots, pages = limits.slots, ceil_div(limits.max_context, PAGE_TOKENS)
@@ -39,6 +39,9 @@ class DeviceState:
             (slots, SLOT.itemsize // 4),
             (slots, MAX_LOGIT_BIAS * BIAS.itemsize // 4),
             (slots, SECOND_GUESSES),
+            (slots, SECOND_GUESSES),
+            (slots,),
+            (1,),
             (1,),
             (1,),
             (1,),
@@ -57,6 +60,9 @@ class DeviceState:
             self.slots,
             self.biases,
             self.second_guesses,
+            gaps,
+            log_errors,
+            confidence_floor,
             self.guessed,  # How many guesses each row of this round has so far.
             self.spare_rows,  # Where the KV pool's rows for second guesses begin.
             self.row_count,
@@ -65,6 +71,9 @@ class DeviceState:
             self.logit_tokens,  # For each row of logits, its token's index, or -1.
             self.results,
         ) = (part[: math.prod(shape)].view(shape) for part, shape in zip(self.words.split(sizes), shapes, strict=True))
+        self.gaps: torch.Tensor = gaps.view(torch.float32)  # From each guess to its second, in logits.
+        self.log_errors: torch.Tensor = log_errors.view(torch.float32)  # See csrc/doubt.cuh. They outlast requests.
+        self.confidence_floor: torch.Tensor = confidence_floor.view(torch.float32)  # Of this round.
 
 
 class Masks(NamedTuple):

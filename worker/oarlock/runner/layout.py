@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from oarlock.core.plan import CONTINUE, Round, Row, StepLimits
 from oarlock.kernels.operands import VECTOR_TOKENS
 from oarlock.kernels.state import DeviceState, Purpose, StepShape
@@ -63,6 +65,7 @@ class Arranger:
         """Uploads the rows too."""
         counts = [row.count + (min(round.second_guesses, row.count - 1) if round else 0) for row in rows]
         if round:
+            self._uploads.put(self._state.confidence_floor, 0, np.float32(round.confidence_floor).view(np.int32))
             shape = StepShape(padded(sum(counts), VERIFY_SIZES), False, adapters, Purpose.VERIFY)
         else:
             decoding = all(row.start == CONTINUE for row in rows)

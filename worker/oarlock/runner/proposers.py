@@ -23,6 +23,11 @@ class Proposer(Protocol):
         """The work that must come before a step without guesses."""
 
 
+def stops_early(decoder: Decoder) -> bool:
+    """Whether the device itself loops over a draft's guesses. A graph's loop cannot hold NCCL's nodes."""
+    return decoder.context.shard.ranks == 1
+
+
 def make_proposers(decoder: Decoder, draft: Decoder | None, token_limit: int) -> dict[ProposerName, Proposer]:
     if decoder.context.settings.speculation == "off" or decoder.context.limits.tokens < VECTOR_TOKENS:
         return {}
@@ -56,10 +61,14 @@ class SelfDraft:
             each._replace(purpose=Purpose.GUESS) for each in shapes if each.decoding and each.tokens <= ROUND_ROWS
         ]
         self._sizes = sorted({shape.tokens for shape in guesses})
+        self._loops = stops_early(decoder)
         self.work: Work = {shape: partial(decoder.step, shape, token_limit) for shape in guesses}
+        if self._loops:
+            self.work = {shape: partial(decoder.context.backend.repeat_guess, one) for shape, one in self.work.items()}
 
     def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
-        return [StepShape(padded(rows, self._sizes), True, adapters, Purpose.GUESS)] * depth
+        launches = min(depth, 1) if self._loops else depth
+        return [StepShape(padded(rows, self._sizes), True, adapters, Purpose.GUESS)] * launches
 
     def follow(self, shape: StepShape) -> list[Hashable]:
         return []

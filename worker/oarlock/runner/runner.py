@@ -13,7 +13,7 @@ from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
 from oarlock.runner.layout import VERIFY_SIZES, Arranger, Layout, logit_sizes, step_shapes
-from oarlock.runner.proposers import Work, make_proposers
+from oarlock.runner.proposers import Work, make_proposers, stops_early
 from oarlock.runner.redraws import Mask, Redraws
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
@@ -118,7 +118,7 @@ class Runner:
         verify = {size: seconds(StepShape(size, purpose=Purpose.VERIFY)) for size in VERIFY_SIZES}
         self._state.guessed.zero_()
         position = plain[1] * self._decoder.pool.token_bytes / self._decoder.step_bytes
-        return Costs(plain, guess, verify, position, lookup="lookup" in self._proposers)
+        return Costs(plain, guess, verify, position, "lookup" in self._proposers, stops_early(self._decoder))
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         for projection in self._decoder.projections:

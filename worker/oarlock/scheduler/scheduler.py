@@ -17,6 +17,7 @@ from oarlock.core.plan import (
     NO_ADAPTER,
     PAGE_TOKENS,
     ROUND_ROWS,
+    UNMADE,
     Admission,
     PageGrant,
     Rewind,
@@ -31,7 +32,7 @@ from oarlock.scheduler.budget import PrefillBudget
 from oarlock.scheduler.pages import PagePool
 from oarlock.scheduler.queue import FairQueue
 from oarlock.scheduler.sequence import NO_SLOT, Sequence, page_count
-from oarlock.scheduler.speculation import Choice, Speculator
+from oarlock.scheduler.speculation import Choice, Outcome, Speculator
 
 _GROWTH_PAGES = 64  # At most this many are left free after a sequence's pages, so that they stay consecutive.
 
@@ -208,20 +209,22 @@ class Scheduler:
         self, decodes: list[Sequence], late: set[Sequence], choice: Choice, guesses: tuple[int, ...], result: StepResult
     ) -> list[Output]:
         assert self._speculator
-        outputs, end = [], 0
+        outputs, outcomes, end = [], [], 0
         for sequence, count in zip(decodes, guesses, strict=True):
             first, end = end, end + 1 + count
-            right = count - result.token_ids[first:end].count(DROPPED)
+            made = count - result.token_ids[first:end].count(UNMADE)
+            right = made - result.token_ids[first:end].count(DROPPED)
             sequence.planned -= count - right
-            self._speculator.learn(choice, sequence.record, count, right)
+            outcomes.append(Outcome(sequence.record, made, right))
             if sequence.done or sequence in late:
                 continue
             for entry in range(first, first + right + 1):
                 outputs.append(sequence.add_token(result, entry))
                 if outputs[-1].finish:  # Later guesses count neither way.
                     break
-                self.guesses += entry - first < count
+                self.guesses += entry - first < made
                 self.right_guesses += entry - first < right
+        self._speculator.learn(choice, outcomes)
         return outputs
 
     def _grow(self, sequence: Sequence, plan: StepPlan) -> bool:

@@ -1,13 +1,14 @@
 """Decides whether a decode step becomes a round of speculation, with which proposer, and how deep."""
 
+import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from oarlock.core.plan import Costs, ProposerName, Round
 
 _DEEPEST: dict[ProposerName, int] = {"lookup": 15, "draft": 7}
-_FORCED_DEPTH = 4
+_FORCED_DEPTH, _FORCED_FLOOR = 4, 0.7
 _FREE_TOKENS = 8  # Up to here, one more token in a pass costs next to nothing: room for second guesses.
 _DRAFT_PRIOR = 0.8
 _LOOKUP_PRIORS = ((3, 0.5), (8, 0.85))  # By how many of the latest tokens have occurred before.
@@ -52,10 +53,58 @@ class Record:
 
 class Choice(NamedTuple):
     round: Round
-    depth: int
+    depth: int  # At most.
     hopeful: list[Record]  # Those for which the proposer had any chance.
-    steps: float  # Its time, in plain steps.
-    rows: int
+    steps: float  # Its time at that depth, in plain steps,
+    guess_steps: float  # and each guess's part of that.
+
+
+class Outcome(NamedTuple):
+    """One row's guesses in a round."""
+
+    record: Record
+    made: int
+    right: int
+
+
+class _Options:
+    """The rounds that one proposer could give some rows."""
+
+    def __init__(self, costs: Costs, records: Sequence[Record], proposer: ProposerName) -> None:
+        self._verify, self._proposer, self._rows = costs.verify, proposer, len(records)
+        self._chances = [record.acceptance(proposer) for record in records]
+        self._hopeful = [record for record, chance in zip(records, self._chances, strict=True) if chance]
+        self._attention = costs.position * sum(len(record.tokens) for record in records)
+        self._plain = seconds_for(costs.plain, self._rows) + self._attention
+        self._guess = seconds_for(costs.guess, self._rows) + self._attention if proposer == "draft" else 0
+
+    def of_fixed_depth(self) -> Iterator[tuple[Choice, float]]:
+        """Each with its gain: the tokens that a row can expect in the time of a plain step."""
+        expected = float(self._rows)
+        for depth in range(1, self._deepest(max(self._verify)) + 1):
+            expected += sum(chance**depth for chance in self._chances)
+            choice = self._choice(depth)
+            yield choice, expected / self._rows / choice.steps
+
+    def break_even(self, gain: float) -> float:
+        """The confidence at which one more guess is expected to yield what its time would anyway."""
+        return self._guess / self._plain * gain * len(self._hopeful) / sum(self._chances)
+
+    def open_ended(self, fixed: Choice, floor: float, most_steps: float) -> Choice:
+        """It may go as deep as the pass that checks `fixed` has room for, and stops at `floor`."""
+        tokens = min(size for size in self._verify if size >= self._rows * (1 + fixed.depth))
+        deeper = (self._choice(depth, floor) for depth in range(self._deepest(tokens), fixed.depth, -1))
+        return next((choice for choice in deeper if choice.steps <= most_steps), self._choice(fixed.depth, floor))
+
+    def _deepest(self, tokens: int) -> int:
+        return min(_DEEPEST[self._proposer], tokens // self._rows - 1) if self._hopeful else 0
+
+    def _choice(self, depth: int, floor: float = 0) -> Choice:
+        seconds = max(0, min(depth, _FREE_TOKENS // self._rows - 1 - depth)) if self._proposer == "draft" else 0
+        width = 1 + depth + seconds
+        time = depth * self._guess + seconds_for(self._verify, self._rows * width) + width * self._attention
+        round = Round(self._proposer, seconds, floor)
+        return Choice(round, depth, self._hopeful, time / self._plain, self._guess / self._plain)
 
 
 class Speculator:
@@ -67,25 +116,18 @@ class Speculator:
         self._credit = _FIRST_CREDIT
 
     def choose(self, records: Sequence[Record]) -> Choice | None:
-        rows, most_tokens = len(records), max(self._costs.verify)
-        attention = self._costs.position * sum(len(record.tokens) for record in records)
-        plain = _seconds(self._costs.plain, rows) + attention
-        best, best_gain = None, _LEAST_GAIN
+        best, best_gain, most_steps = None, _LEAST_GAIN, math.inf if self._forced else 1 + self._credit
         for proposer in self._proposers[-1:] if self._forced else self._proposers:
-            chances = [record.acceptance(proposer) for record in records]
-            hopeful = [record for record, chance in zip(records, chances, strict=True) if chance]
-            guess = _seconds(self._costs.guess, rows) + attention if proposer == "draft" else 0
-            expected, deepest = float(rows), min(_DEEPEST[proposer], most_tokens // rows - 1) if hopeful else 0
-            for depth in range(1, deepest + 1):
-                expected += sum(chance**depth for chance in chances)
-                seconds = max(0, min(depth, _FREE_TOKENS // rows - 1 - depth)) if proposer == "draft" else 0
-                width = 1 + depth + seconds
-                steps = (depth * guess + _seconds(self._costs.verify, rows * width) + width * attention) / plain
-                gain = expected / rows / steps
-                if depth <= _FORCED_DEPTH if self._forced else gain > best_gain and steps - 1 <= self._credit:
-                    best, best_gain = Choice(Round(proposer, seconds), depth, hopeful, steps, rows), gain
+            options = _Options(self._costs, records, proposer)
+            for choice, gain in options.of_fixed_depth():
+                if choice.depth <= _FORCED_DEPTH if self._forced else gain > best_gain and choice.steps <= most_steps:
+                    best, best_gain = choice, gain
+            if best and best.round.proposer == "draft" and self._costs.stops_early:
+                best = options.open_ended(
+                    best, _FORCED_FLOOR if self._forced else options.break_even(best_gain), most_steps
+                )
         if best:
-            self._credit -= best.steps - 1  # As if every guess will be wrong.
+            self._credit -= best.steps - 1  # As if every guess will be made, and wrong.
         else:
             self._credit = min(self._credit + _TRIAL_SHARE, _MOST_CREDIT)
             for record in records:
@@ -93,11 +135,15 @@ class Speculator:
                     record.learn(proposer, _STEP_MEMORY)
         return best
 
-    def learn(self, choice: Choice, record: Record, guesses: int, right: int) -> None:
-        self._credit = min(self._credit + right / choice.rows, _MOST_CREDIT)
-        if record in choice.hopeful:
-            record.learn(choice.round.proposer, _ROUND_MEMORY, right, min(right + 1, guesses))
+    def learn(self, choice: Choice, outcomes: Sequence[Outcome]) -> None:
+        saved = sum(outcome.right for outcome in outcomes) / len(outcomes)
+        unspent = (choice.depth - max(outcome.made for outcome in outcomes)) * choice.guess_steps
+        self._credit = min(self._credit + saved + unspent, _MOST_CREDIT)
+        for record, made, right in outcomes:
+            if record in choice.hopeful:
+                record.learn(choice.round.proposer, _ROUND_MEMORY, right, min(right + 1, made))
 
 
-def _seconds(by_size: dict[int, float], count: int) -> float:
+def seconds_for(by_size: dict[int, float], count: int) -> float:
+    """Of the smallest size that holds `count`."""
     return by_size[min(size for size in by_size if size >= count)]

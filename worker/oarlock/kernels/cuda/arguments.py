@@ -12,7 +12,7 @@ from oarlock.core.arithmetic import round_up
 from oarlock.kernels.cuda.compiler import SOURCES
 
 # The format and the alignment of each plain type.
-_PLAIN = {"*": ("Q", 8), "int": ("i", 4), "float": ("f", 4), "TensorMap": ("128s", 64)}
+_PLAIN = {"*": ("Q", 8), "uint64_t": ("Q", 8), "int": ("i", 4), "float": ("f", 4), "TensorMap": ("128s", 64)}
 _FIELD = re.compile(r"^\s*(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
 
 

@@ -65,6 +65,7 @@ class PagedAttention:
             page_table=state.page_table,
             kinds=self._kind_table,
             second_guesses=state.second_guesses,
+            gaps=state.gaps,
             spare_rows=state.spare_rows,
             guessed=state.guessed,
             lengths=state.lengths,

@@ -58,9 +58,10 @@ class CudaBackend:
         self._library = LibraryProducts(launcher, buffers)
         self._adapters = Adapters(launcher, buffers, state)
         self._attention = PagedAttention(launcher, buffers, state)
-        sampler, rounds = Sampler(launcher, buffers, state), Rounds(launcher, state)
+        sampler, rounds = Sampler(launcher, buffers, state), Rounds(launcher, buffers, state)
         self.unpack = self._library.unpack
         self.expect_pool, self.look_up, self.accept = rounds.expect, rounds.look_up, rounds.accept
+        self.repeat_guess = rounds.repeat_guess
         self.compile_for = launcher.compile_for
         self.expect_adapters = self._adapters.expect
         self.expect_attention, self.attend = self._attention.expect, self._attention.attend

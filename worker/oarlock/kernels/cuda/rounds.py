@@ -1,19 +1,24 @@
-"""Launches the two kernels that only a round of speculation needs."""
+"""Launches the kernels that only a round of speculation needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from oarlock.core.plan import LONGEST_MATCH, ROUND_ROWS
+from oarlock.kernels.buffers import Buffers
+from oarlock.kernels.cuda.graph_loop import captured_loop
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.operands import KvPages
 from oarlock.kernels.state import DeviceState
 
 
 class Rounds:
-    def __init__(self, launcher: Launcher, state: DeviceState) -> None:
+    def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
         self._launch = launcher.launch
+        self._buffers = buffers
         self._state = state
+        self._goes_on = state.words.new_zeros(1)
+        self._doubts = {"gaps": state.gaps, "log_errors": state.log_errors, "floor": state.confidence_floor}
         self._parts = state.words.new_empty(0, dtype=torch.int64)
         self._shared = {
             "rows": state.rows,
@@ -31,6 +36,36 @@ class Rounds:
     def look_up(self) -> None:
         self._launch("look_up", {"LONGEST_MATCH": LONGEST_MATCH}, (ROUND_ROWS, 1), 1024, overlap=False, **self._shared)
 
+    def repeat_guess(self, guess: Callable[[], None]) -> None:
+        if self._goes_on.is_cuda and torch.cuda.is_current_stream_capturing():
+            with captured_loop(self._buffers.upload_stream) as condition:
+                guess()
+                self._weigh(condition)
+            return
+        while True:  # Outside a graph, the host has to wait for each answer.
+            guess()
+            self._weigh(None)
+            if self._goes_on.is_meta or not self._goes_on.item():
+                return
+
+    def _weigh(self, condition: int | None) -> None:
+        state = self._state
+        self._launch(
+            "weigh_guesses",
+            {},
+            (1, 1),
+            32,
+            overlap=False,
+            doubts=self._doubts,
+            rows=state.rows,
+            row_count=state.row_count,
+            lengths=state.lengths,
+            guessed=state.guessed,
+            goes_on=self._goes_on,
+            condition=condition,
+            in_graph=condition is not None,
+        )
+
     def accept(self) -> None:
         state = self._state
         self._launch(
@@ -39,6 +74,7 @@ class Rounds:
             (ROUND_ROWS, 1),
             1024,
             overlap=False,
+            doubts=self._doubts,
             tokens=state.tokens,
             parts=self._parts,
             part_count=len(self._parts),

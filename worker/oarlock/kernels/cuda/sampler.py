@@ -65,7 +65,12 @@ class Sampler:
 
     def _draw(self, logits: dict[str, Any], softcap: float | None, purpose: Purpose) -> None:
         state, bands = self._state, self._scan(logits, 0, logits["vocab_size"], softcap)
-        outputs = {"results": state.results, "second_guesses": state.second_guesses, "purpose": purpose}
+        outputs = {
+            "results": state.results,
+            "second_guesses": state.second_guesses,
+            "gaps": state.gaps,
+            "purpose": purpose,
+        }
         self._launch("pick_token", {}, (len(bands), 1), 1024, logits=logits, bands=bands, **outputs)
 
     def _scan(self, logits: dict[str, Any], first_id: int, widest: int, softcap: float | None) -> Tensor:

@@ -24,7 +24,7 @@ from oarlock.kernels.operands import (
     ProductKernel,
     Qkv,
 )
-from oarlock.kernels.reference import steps
+from oarlock.kernels.reference import doubt, steps
 from oarlock.kernels.reference.attention import attend, rms_norm
 from oarlock.kernels.reference.sampling import adopt_row, elect_row, nominate_row, sample_row
 from oarlock.kernels.state import ADAPTER, ID, DeviceState, Masks, Purpose, StepShape
@@ -71,6 +71,11 @@ class ReferenceBackend:
 
     def look_up(self) -> None:
         steps.look_up(self.state)
+
+    def repeat_guess(self, guess: Callable[[], None]) -> None:
+        guess()
+        while doubt.is_confident(self.state):
+            guess()
 
     def accept(self) -> None:
         steps.accept(self.state, self._pool)

@@ -37,11 +37,12 @@ def _adjust(state: DeviceState, token: list[int], logits: NDArray[np.float32]) -
     return logits
 
 
-def _draw(logits: NDArray[np.float32], sampling: np.void, position: int) -> tuple[int, int]:
-    """The token, and the best of the others before any filter."""
+def _draw(logits: NDArray[np.float32], sampling: np.void, position: int) -> tuple[int, int, float]:
+    """The token, the best of the others before any filter, and the gap between their scores in logits."""
     scores, kept = (logits, True) if sampling["temperature"] == 0 else _scores(logits, sampling, position)
     token = int(np.where(kept, scores, -np.inf).argmax())
-    return token, int(np.where(np.arange(len(scores)) == token, -np.inf, scores).argmax())
+    others = np.where(np.arange(len(scores)) == token, -np.inf, scores)
+    return token, int(others.argmax()), abs(float(scores[token] - others.max())) * float(sampling["temperature"] or 1)
 
 
 def _scores(
@@ -76,17 +77,18 @@ def sample_row(
     history = state.history[slot].numpy()
     logprobs = logits.log_softmax(0).numpy()
     finite = not np.isnan(logprobs[0])
-    chosen, second = history[position + 1] if sampling["score"] else 0, 0
+    chosen, second, gap = history[position + 1] if sampling["score"] else 0, 0, 0.0
     if finite and not sampling["score"]:
         adjusted = _adjust(state, token, logits.numpy())[:token_limit]
         if mask is not None:
             adjusted[np.unpackbits(mask.numpy().view(np.uint8), count=token_limit, bitorder="little") == 0] = -np.inf
         if finite := bool(np.isfinite(adjusted.max())):
-            chosen, second = _draw(adjusted, sampling, position)
+            chosen, second, gap = _draw(adjusted, sampling, position)
     if purpose is not Purpose.VERIFY:
         history[position + 1] = chosen
     if purpose is Purpose.GUESS:
-        state.second_guesses[slot, (position + 1) % SECOND_GUESSES] = second
+        place = slot, (position + 1) % SECOND_GUESSES
+        state.second_guesses[place], state.gaps[place] = second, gap
         return
     result["id"], result["logprob"] = chosen if finite else -1, logprobs[chosen]
     if count := sampling["top_logprobs"]:

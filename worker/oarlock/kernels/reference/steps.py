@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from oarlock.core.plan import DROPPED, LONGEST_MATCH, NO_ADAPTER
+from oarlock.core.plan import DROPPED, LONGEST_MATCH, NO_ADAPTER, UNMADE
 from oarlock.kernels.operands import KvPages
+from oarlock.kernels.reference import doubt
 from oarlock.kernels.reference.attention import pool_indices
 from oarlock.kernels.state import (
     ASIDE,
@@ -35,9 +36,14 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
                 continue
             count, logits = 1 if shape.decoding else 2, 1
             start, first_token, first_logits = start + guessed + 1 - count, index * count, (index + 1) * count - 1
+        elif shape.purpose is Purpose.VERIFY and guessed:
+            guesses = min(guesses, guessed)
+            count = logits = min(count, 1 + 2 * guesses)
         offsets = torch.arange(count)
         aside = offsets > (guesses if shape.purpose is Purpose.VERIFY else count)
-        positions, settings = start + offsets - aside * guesses, state.slots[slot].numpy().view(SLOT)[0]
+        positions, settings = start + offsets, state.slots[slot].numpy().view(SLOT)[0]
+        least_sure = start + 1 + doubt.gaps(state, slot, start + 1, guesses).argsort(stable=True)
+        positions[aside] = least_sure[: int(aside.sum())]
         end = first_token + count
         words = (
             state.second_guesses[slot, positions % SECOND_GUESSES].where(aside, state.history[slot, positions]),
@@ -74,7 +80,10 @@ def accept(state: DeviceState, pool: Sequence[KvPages]) -> None:
     for slot, _, count, _, first_token, first_logits, guesses in _rows(state):
         tokens, results = state.tokens[first_token : first_token + count].tolist(), state.results[first_logits:]
         drawn, start = results[:count, 0].tolist(), tokens[0][POSITION]
-        right = next((i for i in range(guesses) if drawn[i] != tokens[i + 1][ID]), guesses)
+        made = next((i for i in range(guesses) if tokens[i + 1][ASIDE]), guesses)
+        right = next((i for i in range(made) if drawn[i] != tokens[i + 1][ID]), made)
+        if state.confidence_floor > 0:
+            doubt.calibrate(state, slot, start + 1, made, right)
         for index, token in enumerate(tokens):
             if token[ASIDE] and token[POSITION] == start + right + 1 and token[ID] == drawn[right]:
                 right += 1
@@ -83,6 +92,7 @@ def accept(state: DeviceState, pool: Sequence[KvPages]) -> None:
                     part[:, tokens[right][KV_INDEX]] = part[:, token[KV_INDEX]]
                 break
         state.history[slot, start + right + 1] = results[right, 0].clamp(min=0)
-        results[right + 1 : guesses + 1, 0] = DROPPED
+        results[right + 1 : made + 1, 0] = DROPPED
+        results[made + 1 : guesses + 1, 0] = UNMADE
         state.lengths[slot] = start + right + 1
         state.guessed[0] = 0

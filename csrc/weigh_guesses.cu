@@ -1,0 +1,31 @@
+// weigh_guesses: after each guess of a round, decides whether the draft makes another.
+//
+// A row's confidence is the chance that all its guesses are right, or zero if it has room for no more. Guessing goes
+// on while the rows' mean confidence is above the round's floor.
+// Launch:  one warp, with a lane for each row.
+#include "doubt.cuh"
+
+struct Args {
+  Doubts doubts;
+  const Row* rows;
+  const int* row_count;
+  const int* lengths;
+  const int* guessed;
+  int* goes_on;
+  uint64_t condition;  // Of the loop around this kernel, in a graph.
+  int in_graph;
+};
+
+KERNEL(weigh_guesses, 32, 1) {
+  const int row_count = *args.row_count, guessed = *args.guessed;
+  float confidence = 0;
+  if (lane_id() < row_count) {
+    const Row row = args.rows[lane_id()];
+    confidence = guessed < row.guesses;
+    for (int i = 1; i <= guessed && confidence > 0; i++) confidence *= 1 - doubt(args.doubts, row.slot, args.lengths[row.slot] + i);
+  }
+  const bool goes_on = warp_sum(confidence) > *args.doubts.floor * row_count;
+  if (lane_id() > 0) return;
+  *args.goes_on = goes_on;
+  if (args.in_graph) set_graph_condition(args.condition, goes_on);
+}

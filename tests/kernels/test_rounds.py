@@ -1,0 +1,96 @@
+"""When a draft stops guessing, where its second guesses go, and what a round keeps."""
+
+import random
+from functools import partial
+
+import pytest
+import torch
+
+from oarlock.core.plan import CONTINUE, DROPPED, UNMADE
+from oarlock.kernels.state import ASIDE, ID, POSITION, SECOND_GUESSES, SLOT_INDEX, Purpose, StepShape
+from tests.kernels.rig import Rig
+
+SURE, LENGTH = 50.0, 13
+GUESS, VERIFY = StepShape(4, True, purpose=Purpose.GUESS), StepShape(32, purpose=Purpose.VERIFY)
+
+
+def guess_on_both(rig, gaps, floor, width=8):
+    """A row for each list of gaps, with room for so many guesses. Returns the tokens that are to be checked."""
+    state = rig.reference.state
+    state.history[:], state.second_guesses[:] = torch.arange(state.history.shape[1]), 1000
+    state.row_count[0], state.confidence_floor[0] = len(gaps), floor
+    for slot, ours in enumerate(gaps):
+        count = min(width, 1 + 2 * len(ours))
+        state.rows[slot] = torch.tensor([slot, CONTINUE, count, count, slot * width, slot * width, len(ours)])
+        state.lengths[slot] = LENGTH
+        state.gaps[slot, (LENGTH + 1 + torch.arange(len(ours))) % SECOND_GUESSES] = torch.tensor(ours)
+    rig.cuda.state.words.copy_(state.words)
+    rig.settle()
+    for backend in (rig.reference, rig.cuda):
+        work = partial(backend.repeat_guess, partial(backend.begin_step, GUESS))
+        with rig.buffers.on(rig.buffers.compute_stream):
+            (backend.capture(work) if backend.state.words.is_cuda else work)()
+    rig.settle()
+    assert int(rig.cuda.state.guessed) == int(state.guessed)
+    rig.begin_step(VERIFY)
+    assert torch.equal(rig.cuda.state.tokens[:32].cpu(), state.tokens[:32])
+    assert torch.equal(rig.cuda.state.logit_tokens.cpu(), state.logit_tokens)
+    return state.tokens[:32]
+
+
+def accept_on_both(rig, drawn):
+    """Returns the results' tokens."""
+    ours, state = rig.cuda.state, rig.reference.state
+    for backend in (rig.reference, rig.cuda):
+        backend.state.results[: len(drawn), 0] = torch.tensor(drawn)
+        backend.accept()
+    for part in ("results", "history", "lengths", "guessed"):
+        assert torch.equal(getattr(ours, part).cpu(), getattr(state, part)), part
+    torch.testing.assert_close(ours.log_errors.cpu(), state.log_errors)
+    return state.results[: len(drawn), 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("gaps", "floor", "guesses"),
+    [
+        ([[SURE] * 7], 0.7, 7),
+        ([[SURE, SURE, 0.1, SURE, SURE]], 0.7, 3),
+        ([[0.8] * 7], 0.7, 3),  # No one of them is unsure enough.
+        ([[0.0] * 4], 0, 4),
+        ([[SURE] * 5, [0.0, SURE, 0.0, SURE, SURE]], 0.7, 3),
+        ([[SURE] * 5, []], 0.7, 1),  # Only half of the rows would gain.
+    ],
+)
+def test_guessing_stops_at_the_floor(target, gaps, floor, guesses):
+    rig = Rig(target)
+    guess_on_both(rig, gaps, floor)
+    assert int(rig.reference.state.guessed) == guesses
+
+
+def test_spare_tokens_go_to_the_least_sure_guesses(target):
+    rig = Rig(target)
+    tokens = guess_on_both(rig, [[3.0, 1.5, SURE, 2.0, 0.1, SURE, SURE]], 0.7)
+    assert (tokens[:8, POSITION] - LENGTH).tolist() == [0, 1, 2, 3, 4, 5, 5, 2]
+    assert tokens[:8, ASIDE].tolist() == [0] * 6 + [1] * 2
+    # The second token is the second guess, after which the model draws 77.
+    kept = accept_on_both(rig, [LENGTH + 1, 1000, 1, 1, 1, 1, 1, 77])
+    assert kept == [LENGTH + 1, 1000, 77, DROPPED, DROPPED, DROPPED, UNMADE, UNMADE]
+    assert int(rig.reference.state.lengths[0]) == LENGTH + 3
+
+
+@pytest.mark.parametrize(("gap", "first_drawn", "sign"), [(SURE, 5, 1), (0.0, LENGTH + 1, -1)])
+def test_a_sure_miss_raises_the_doubt_and_an_unsure_hit_lowers_it(target, gap, first_drawn, sign):
+    rig = Rig(target)
+    guess_on_both(rig, [[gap]], 0.7)
+    accept_on_both(rig, [first_drawn, 5, 5])
+    assert rig.reference.state.log_errors[0].sign() == sign
+
+
+def test_random_rounds_match_reference(target):
+    rig, pick = Rig(target), random.Random(0)
+    for _ in range(40):
+        choices = [0.0, 0.3, 1.0, 1.0, 2.5, SURE, torch.inf]
+        gaps = [pick.choices(choices, k=pick.randrange(8)) for _ in range(pick.randint(1, 4))]
+        tokens = guess_on_both(rig, gaps, pick.choice([0, 0.21, 0.43, 0.67]))
+        next_ids = (tokens[:, ID] + 1).where(tokens[:, SLOT_INDEX] >= 0, 1000).tolist()
+        accept_on_both(rig, [pick.choice([right, right, right, 1000, 7]) for right in next_ids])
