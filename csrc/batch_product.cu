@@ -5,7 +5,7 @@
 // Shapes:  x [tokens, columns]; partials [strands, tokens, 16 * tiles].
 // Output:  see outputs.cuh. With SPLIT it is the partials instead, for finish_product.
 // Launch:  half of each SM. A block takes *items* in turn: one of `groups` runs of tiles, TILES to a warp, and with
-//          SPLIT only one strand of it.
+//          SPLIT only one strand of it. It sums ABREAST strands at a time, so as to read longer runs of each row.
 // Order:   as in vector_product.
 #include "outputs.cuh"
 #include "tile_boxes.cuh"
@@ -25,7 +25,6 @@ struct Scratch {
   SharedTable table;
   Run<float, 4> turned[SPLIT ? 1 : WARPS][32];
   float token_scales[TOKENS];
-  uint64_t scales_found;
 };
 constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(Scratch) - 1280) / WeightSlot::BYTES);
 using ActivationRing = Ring<X_SLOTS, X_BYTES, WARPS>;
@@ -37,27 +36,30 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Walks over a block's spans: by item, then by strand.
+// Walks over a block's spans: by item, then by ABREAST strands. A block with no item repeats another's loads, for if
+// it left at once, two blocks of the next kernel could share its SM.
 struct Cursor {
   const Args& args;
   int item = blockIdx.x, strands = min(STRANDS, args.weights.spans), items = args.groups * (SPLIT ? strands : 1);
   int first_tile, tiles, span;
 
   __device__ explicit Cursor(const Args& args) : args(args) { begin_item(); }
-  __device__ bool done() const { return item >= items; }
-  __device__ int strand() const { return span % STRANDS; }
-  __device__ bool ends_strand() const { return span + STRANDS >= args.weights.spans; }
-  __device__ bool ends_item() const { return ends_strand() && (SPLIT || strand() + 1 == strands); }
+  __device__ bool done() const { return item >= max(items, int(gridDim.x)); }
+  __device__ int end_strand() const { return SPLIT ? span % STRANDS + 1 : strands; }
+  __device__ void next_item() { item += gridDim.x, begin_item(); }
 
   __device__ void advance() {
-    if (ends_item()) item += gridDim.x, begin_item();
-    else span = ends_strand() ? strand() + 1 : span + STRANDS;
+    const int first = span - span % ABREAST;
+    if (span + 1 < min(first + ABREAST, args.weights.spans)) span++;
+    else if (first + STRANDS < args.weights.spans) span = first + STRANDS;
+    else if (first % STRANDS + ABREAST < end_strand()) span = first % STRANDS + ABREAST;
+    else next_item();
   }
 
   __device__ void begin_item() {
-    const int all_tiles = ceil_div(args.weights.rows, TILE_ROWS), group = SPLIT ? item / strands : item;
+    const int all_tiles = ceil_div(args.weights.rows, TILE_ROWS), group = (SPLIT ? item / strands : item) % args.groups;
     const int each = all_tiles / args.groups, extra = all_tiles % args.groups;
-    first_tile = group * each + min(group, extra), tiles = each + (group < extra), span = SPLIT ? item % strands : 0;
+    first_tile = group * each + min(group, extra), tiles = item < items ? each + (group < extra) : 0, span = SPLIT ? item % strands : 0;
   }
 };
 
@@ -68,28 +70,17 @@ __device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
   at.advance();
 }
 
-__device__ void find_token_scales(const Outputs& outputs, Scratch& scratch, int octet) {
-  float scales[8];
-  token_scales(outputs, 8 * octet, scales);
-#pragma unroll
-  for (int i = 0; i < 8; i++) scratch.token_scales[8 * octet + i] = scales[i];
-  __syncwarp();
-  if (lane_id() == 0) barrier_arrive(&scratch.scales_found);
-}
-
 // The weights run ahead of x by as much as their ring is longer, and do not wait for the previous kernel.
-// This warp has time to spare, so it also finds the tokens' scales, now and then an octet, but all before an item can end.
-__device__ void stream(const Args& args, WeightRing& weights, ActivationRing& activations, Scratch& scratch) {
+__device__ void stream(const Args& args, WeightRing& weights, ActivationRing& activations) {
   Cursor ahead(args);
   for (int i = 0; i < WEIGHT_SLOTS; i++) load_weights(args, weights, ahead);
   await_previous_kernel();
-  int step = 0, octet = SPLIT ? OCTETS : 0;
+  int step = 0;
   for (Cursor at(args); !at.done() || !ahead.done(); step++) {
     if (step >= least(X_SLOTS, WEIGHT_SLOTS)) load_weights(args, weights, ahead);
     if (at.done()) continue;
     activations.copy_boxes<TOKENS, BOXES>(activations.begin_fill(X_BYTES), args.x, 0, at.span * Decoder::SPAN - args.weights.lead);
     activations.end_fill();
-    while (octet < OCTETS && (2 * octet + X_SLOTS <= step || at.ends_item())) find_token_scales(args.outputs, scratch, octet++);
     at.advance();
   }
   weights.finish_filling();
@@ -115,9 +106,14 @@ __device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, 
   }
 }
 
+__device__ void add(Sums& total, const Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+}
+
 __device__ void store_partials(const Args& args, const Cursor& at, const Sums& sums, int warp) {
   const int width = ceil_div(args.weights.rows, TILE_ROWS) * TILE_ROWS, first_token = token_of(lane_id() % 4 * 2);
-  float* first = args.partials + int64_t(at.strand() * args.x.rows + first_token) * width +
+  float* first = args.partials + int64_t(at.span * args.x.rows + first_token) * width +
                  (at.first_tile + warp * TILES) * TILE_ROWS + lane_id() / 4;
 #pragma unroll
   for (int i = 0; i < 4 * OCTETS * TILES; i++) {
@@ -129,59 +125,55 @@ __device__ void store_partials(const Args& args, const Cursor& at, const Sums& s
 
 // Each octet is turned in shared memory, so that a lane gets four rows of one token.
 __device__ void write_outputs(const Outputs& outputs, const Cursor& at, const Sums& sums, Scratch& scratch, int warp) {
-  barrier_wait(&scratch.scales_found, 0);
+  Output<4> firsts[TILES];
+#pragma unroll
+  for (int t = 0; t < TILES; t++)
+    firsts[t] = {outputs, lane_id() / 4u, (at.first_tile + warp * TILES + t) * TILE_ROWS + lane_id() % 4 * 4u, warp * TILES + t < at.tiles};
+  if (at.item == blockIdx.x) sync_first<32 * WARPS>();  // For the tokens' scales.
   float* turned = scratch.turned[warp][0].values;
 #pragma unroll
-  for (int t = 0; t < TILES; t++) {
-    const int tile = warp * TILES + t;
-    Output<4> all[OCTETS];
+  for (int i = 0; i < TILES * OCTETS; i++) {
+    Output<4> output = firsts[i / OCTETS].later(outputs, i % OCTETS * 8);
+    output.read_inputs(outputs);
+    __syncwarp();
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) {
-      all[octet] = {outputs, 8u * octet + lane_id() / 4, (at.first_tile + tile) * TILE_ROWS + lane_id() % 4 * 4u, tile < at.tiles};
-      all[octet].read_inputs(outputs);
-    }
-#pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) {
-      const Output<4>& output = all[octet];
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; i++) turned[token_of(lane_id() % 4 * 2 + i % 2) * TILE_ROWS + lane_id() / 4 + i / 2 * 8] = sums[t][octet][i];
-      __syncwarp();
-      output.write(outputs, scratch.turned[warp][lane_id()], output.adapted(outputs, Adapter::of(outputs.low_rank, output.token, LOW_RANK && output.live)),
-                   scratch.token_scales[output.token]);
-    }
+    for (int j = 0; j < 4; j++) turned[token_of(lane_id() % 4 * 2 + j % 2) * TILE_ROWS + lane_id() / 4 + j / 2 * 8] = sums[i / OCTETS][i % OCTETS][j];
+    __syncwarp();
+    const Adapter adapter = Adapter::of(outputs.low_rank, output.token, LOW_RANK && output.live);
+    output.write(outputs, scratch.turned[warp][lane_id()], output.adapted(outputs, adapter), scratch.token_scales[output.token]);
   }
 }
 
 CHAINED_KERNEL(batch_product, 32 * WARPS + 32) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
-  if (threadIdx.x == 0) barrier_init(&shared.scratch.scales_found, OCTETS);
   ActivationRing activations(shared.activations);
   WeightRing weights(shared.weights);
   release_next_kernel();
   const int warp = warp_id();
-  if (warp == WARPS) return stream(args, weights, activations, shared.scratch);
+  if (warp == WARPS) return stream(args, weights, activations);
 
   shared.scratch.table.fill(args.weights, 32 * WARPS);
   if (CODE == TABLE4) sync_first<32 * WARPS>();
   await_previous_kernel();
-  for (Cursor at(args); !at.done();) {
+  if (!SPLIT && warp < OCTETS) shared.scratch.token_scales[threadIdx.x / 4] = token_scale<4>(args.outputs, min(int(threadIdx.x / 4), args.x.rows - 1));
+  for (Cursor at(args); !at.done(); at.next_item()) {
     if (!SPLIT && CODE != DENSE && threadIdx.x < 2 * at.tiles) prefetch(args.outputs.row_scales + at.first_tile * TILE_ROWS + 8 * threadIdx.x);
     Sums total = {};
-    for (bool more = true; more;) {
-      Sums sums = {};
-      for (;; at.advance()) {
-        const uint8_t *slot = weights.begin_read(), *boxes = activations.begin_read();
-        if (warp * TILES < at.tiles) multiply(sums, slot, boxes, shared.scratch.table, warp);
-        weights.end_read(), activations.end_read();
-        if (at.ends_strand()) break;
-      }
+    int strand = at.span;
+    do {
+      Sums sums[ABREAST] = {};
+      for (int first = strand; first < args.weights.spans; first += STRANDS)
 #pragma unroll
-      for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
-      more = !SPLIT && !at.ends_item();
-      if (SPLIT) store_partials(args, at, total, warp);
-      else if (!more) write_outputs(args.outputs, at, total, shared.scratch, warp);
-      at.advance();
-    }
+        for (int i = 0; i < ABREAST; i++) {
+          if (i > 0 && first + i >= args.weights.spans) break;
+          const uint8_t *slot = weights.begin_read(), *boxes = activations.begin_read();
+          if (warp * TILES < at.tiles) multiply(sums[i], slot, boxes, shared.scratch.table, warp);
+          weights.end_read(), activations.end_read();
+        }
+#pragma unroll
+      for (int i = 0; i < ABREAST; i++) add(total, sums[i]);
+    } while (!SPLIT && (strand += ABREAST) < at.strands);
+    if (SPLIT) store_partials(args, at, total, warp);
+    else write_outputs(args.outputs, at, total, shared.scratch, warp);
   }
 }

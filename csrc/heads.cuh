@@ -103,25 +103,8 @@ __device__ inline Element* query_of(const Heads& heads, int64_t index, int head)
   return heads.queries + index * heads.query_stride + head * KEY_DIM;
 }
 
-__device__ inline const Element* key_of(const Heads& heads, int64_t index, int head) {
-  return heads.keys + index * heads.key_stride + head * KEY_DIM;
-}
-
-__device__ inline const Element* value_of(const Heads& heads, int64_t index, int head) {
-  return heads.values + index * heads.value_stride + head * VALUE_DIM;
-}
-
-// A warp brings a head into L1, so that its loads need not wait one after another.
-template <int DIM> __device__ inline void prefetch_head(const Element* head) {
-  if (16 * lane_id() < DIM) prefetch_near(head + 16 * lane_id());
-}
-
-__device__ inline const float* angles_of(const Heads& heads, const Token& token) {
-  return heads.angles + int64_t(token.angle_row) * heads.pairing_dim;
-}
-
 __device__ inline Head<KEY_DIM> rotated(const Heads& heads, const Element* from, const float* gain, const Token& token) {
-  return {from, gain != nullptr, gain, heads.eps, angles_of(heads, token), heads.pairing_dim};
+  return {from, gain != nullptr, gain, heads.eps, heads.angles + int64_t(token.angle_row) * heads.pairing_dim, heads.pairing_dim};
 }
 
 __device__ inline uint8_t* key_at(const Heads& heads, int64_t head, int kv_index) {
@@ -129,7 +112,7 @@ __device__ inline uint8_t* key_at(const Heads& heads, int64_t head, int kv_index
 }
 
 __device__ inline Head<KEY_DIM> append_key(const Heads& heads, const Token& token, int64_t index, int64_t head) {
-  const auto key = rotated(heads, key_of(heads, index, head), heads.key_gain, token);
+  const auto key = rotated(heads, heads.keys + index * heads.key_stride + head * KEY_DIM, heads.key_gain, token);
   key.store_cached(key_at(heads, head, token.kv_index));
   return key;
 }
@@ -139,7 +122,8 @@ __device__ inline uint8_t* value_at(const Heads& heads, int64_t head, int kv_ind
 }
 
 __device__ inline Head<VALUE_DIM> append_value(const Heads& heads, const Token& token, int64_t index, int64_t head) {
-  const Head<VALUE_DIM> value(value_of(heads, index, head), heads.norm_values, nullptr, heads.eps, nullptr, 0);
+  const Head<VALUE_DIM> value(heads.values + index * heads.value_stride + head * VALUE_DIM, heads.norm_values, nullptr,
+                              heads.eps, nullptr, 0);
   value.store_cached(value_at(heads, head, token.kv_index));
   return value;
 }

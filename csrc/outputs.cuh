@@ -5,7 +5,8 @@
 // EPILOGUE: STORE, STORE_FLOAT: out = y.
 //           SILU, GELU: a tile is 8 gate rows, then their 8 up rows; out = activation(gate) * up.
 //           ADD_NORM: residual += y; out = residual * gain / gain_peak; next_squares[t, tile] = the tile's sum of
-//           residual^2. That is the next product's x and squares, so a norm costs no kernel.
+//           residual^2. That is the next product's x and squares, so a norm costs no kernel. A token's squares are padded
+//           to whole fours with zeros, which nothing writes.
 //           With `places`, out's columns go where an act-order weight will want them.
 #pragma once
 #include "low_rank.cuh"
@@ -29,27 +30,30 @@ struct Outputs {
   float gain_peak;
 };
 
-// What the sums of N consecutive tokens still lack of their input's norm. A whole warp calls it.
-template <int N> __device__ inline void token_scales(const Outputs& outputs, int first_token, float (&scales)[N]) {
+__device__ inline int squares_stride(int width) { return 4 * ceil_div(width, 4 * TILE_ROWS); }
+
+// What a token's sums still lack of its input's norm. A whole warp calls it, LANES lanes for each token.
+// The order is the same for any LANES: fours of tiles go to 32 totals in turn, which are folded in halves.
+template <int LANES = 32> __device__ inline float token_scale(const Outputs& outputs, int token) {
+  if (!outputs.squares) return 1;
+  constexpr int OWN = 32 / LANES;
   const int count = ceil_div(outputs.norm_width, TILE_ROWS);
-  float totals[N] = {};
-  for (int base = lane_id(); base < count; base += 256) {
-    float parts[N][8];
+  const float* squares = outputs.squares + token * squares_stride(outputs.norm_width);
+  float totals[OWN] = {};
+#pragma unroll 1
+  for (int base = lane_id() % LANES * 4; base < count; base += 256) {
+    Run<float, 4> fours[2 * OWN] = {};
 #pragma unroll
-    for (int i = 0; i < 8 * N; i++)
-      parts[i / 8][i % 8] = outputs.squares[(N == 1 ? first_token : min(first_token + i / 8, outputs.tokens - 1)) * count + min(base + i % 8 * 32, count - 1)];
+    for (int i = 0; i < 2 * OWN; i++)
+      if (base + 4 * LANES * i < count) fours[i] = Run<float, 4>::load(squares + base + 4 * LANES * i);
 #pragma unroll
-    for (int i = 0; i < 8 * N; i++) totals[i / 8] += base + i % 8 * 32 < count ? parts[i / 8][i % 8] : 0;
+    for (int i = 0; i < 2 * OWN; i++) totals[i % OWN] += (fours[i][0] + fours[i][1]) + (fours[i][2] + fours[i][3]);
   }
 #pragma unroll
-  for (int n = 0; n < N; n++)
-    scales[n] = outputs.squares ? __fmul_rn(rsqrtf(__fadd_rn(__fdiv_rn(warp_sum(totals[n]), outputs.norm_width), outputs.norm_eps)), outputs.norm_peak) : 1;
-}
-
-__device__ inline float token_scale(const Outputs& outputs, int token) {
-  float scale[1];
-  token_scales(outputs, token, scale);
-  return scale[0];
+  for (int half = 16; half > 0; half /= 2)
+#pragma unroll
+    for (int i = 0; i < most(1, half / LANES); i++) totals[i] += half >= LANES ? totals[i + half / LANES] : __shfl_xor_sync(ALL_LANES, totals[0], half);
+  return __fmul_rn(rsqrtf(fmaf(totals[0], reciprocal_fast(outputs.norm_width), outputs.norm_eps)), outputs.norm_peak);
 }
 
 // N consecutive rows of one token. Neighbouring lanes have the rest of the tile.
@@ -68,6 +72,13 @@ template <int N> class Output {
     if (outputs.bias) bias = Run<float, N>::load(outputs.bias + row);
     if (EPILOGUE == ADD_NORM && outputs.places) places = Run<int, N>::load(outputs.places + row);
     if (EPILOGUE == ADD_NORM) gain = Run<float, N>::load(outputs.gain + row);
+  }
+
+  // The same rows of a later token.
+  __device__ Output later(const Outputs& outputs, int tokens) const {
+    Output other = *this;
+    other.token += tokens, other.live &= other.token < outputs.tokens;
+    return other;
   }
 
   __device__ void read_inputs(const Outputs& outputs) {
@@ -112,7 +123,7 @@ template <int N> class Output {
     const float total = warp_sum<1, TILE_ROWS / N>(squares[0]);
     if (!live) return;
     sum.store(outputs.residual + token * outputs.out_stride + row);
-    if (row % TILE_ROWS == 0) outputs.next_squares[token * ceil_div(outputs.rows, TILE_ROWS) + row / TILE_ROWS] = total;
+    if (row % TILE_ROWS == 0) outputs.next_squares[token * squares_stride(outputs.rows) + row / TILE_ROWS] = total;
     if (!outputs.places) return scaled.store(out + row);
 #pragma unroll
     for (int i = 0; i < N; i++) out[places[i]] = scaled[i];

@@ -37,7 +37,8 @@ struct Scratch {
   alignas(16) uint8_t key[KEY_DIM * CACHED_BYTES], value[VALUE_DIM * CACHED_BYTES];
   bool finished_last;
 };
-using PageRing = Ring<least(8, (SHARED_BYTES - sizeof(Scratch) - 256) / (WARPS * PAGE_BYTES)), WARPS * PAGE_BYTES, WARPS>;
+constexpr int RING_SLOTS = least(8, (SHARED_BYTES - sizeof(Scratch) - 256) / (WARPS * PAGE_BYTES));
+using PageRing = Ring<RING_SLOTS, WARPS * PAGE_BYTES, WARPS>;
 struct Shared {
   PageRing::Storage ring;
   Scratch scratch;
@@ -96,6 +97,20 @@ __device__ void stream_pages(const Args& args, PageRing& ring, int items) {
   ring.finish_filling();
 }
 
+// Brings into L2 what a block's first two items need beyond their ring, while the previous kernel leaves memory idle.
+__device__ void prefetch_pages(const Args& args, int items, int warp) {
+#if HOPPER
+  const int index = blockIdx.x + warp * gridDim.x;
+  if (warp > 1 || index >= items) return;
+  const Item item(args, index);
+  const int position = item.split.begin + (warp == 0 ? RING_SLOTS / 2 * ROUND : 0) + lane_id() * PAGE_TOKENS;
+  if (position >= min(item.split.end, item.split.begin + 3 * ROUND)) return;
+  const int row = args.page_table[int64_t(item.split.token.slot) * args.page_stride + position / PAGE_TOKENS] * PAGE_TOKENS;
+  prefetch_bulk(key_at(args.heads, item.kv_head, row), PAGE_TOKENS * KEY_DIM * CACHED_BYTES);
+  prefetch_bulk(value_at(args.heads, item.kv_head, row), PAGE_TOKENS * VALUE_DIM * CACHED_BYTES);
+#endif
+}
+
 template <int BYTES> __device__ void stage_row(uint8_t (&to)[BYTES], const uint8_t* from) {
   for (int at = 16 * lane_id(); at < BYTES; at += 512) Elements<8>::load(from + at).store(to + at);
 }
@@ -117,16 +132,6 @@ __device__ void stage_heads(const Args& args, const Item& item, int warp, Scratc
       if (head == PACK + 1) append_value(heads, token, index, item.kv_head).store_cached(scratch.value);
     }
   }
-}
-
-// What stage_heads will read.
-__device__ void prefetch_heads(const Heads& heads, const Item& item, int warp) {
-  const int index = item.split.token_index;
-  for (int head = warp; head < PACK + 2; head += WARPS)
-    if (item.has(head)) prefetch_head<KEY_DIM>(query_of(heads, index, item.first_head + head));
-    else if (PREPARE && heads.keys && head == PACK) prefetch_head<KEY_DIM>(key_of(heads, index, item.kv_head));
-    else if (PREPARE && heads.keys && head == PACK + 1) prefetch_head<VALUE_DIM>(value_of(heads, index, item.kv_head));
-  if (PREPARE && 8 * threadIdx.x < heads.pairing_dim) prefetch_near(angles_of(heads, item.split.token) + 8 * threadIdx.x);
 }
 
 __device__ uint8_t* page_piece(uint8_t* page, int row, int piece) { return page + boxes_offset<PAGE_TOKENS>(row, piece); }
@@ -298,14 +303,12 @@ SMALL_KERNEL(paged_attention, THREADS + 32) {
   }
   // A block with no item waits too: if it left, two blocks of the next kernel could share its SM.
   if (blockIdx.x >= items) return await_previous_kernel();
+  if (items <= 2 * gridDim.x) prefetch_pages(args, items, warp);
 
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item(args, index);
-    const int next = index + gridDim.x;
-    if (next < items && lane_id() < 2) prefetch_near(&args.splits[next / pack_count(args)].token + lane_id());
     if (index == blockIdx.x) await_previous_kernel();
     stage_heads(args, item, warp, scratch);
-    if (next < items) prefetch_heads(args.heads, Item(args, next), warp);
     sync_first<THREADS>();
     // An absent head's column computes on whatever is there, and is never output.
     const Element* query = scratch.queries[min(lane_id() / 4, PACK - 1)];

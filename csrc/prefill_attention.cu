@@ -3,8 +3,7 @@
 // Shapes:  as in paged_attention; prepare_qkv has run.
 // Pages:   64 keys whose pages are consecutive are one copy; otherwise their pages are gathered into the same place.
 // Launch:  one block an SM. A block takes *items* in turn: 16 * WARPS queries of one head, for 128 value columns.
-//          Each warp owns 16 queries. The last four load.
-//          With WARPGROUPS, a softmax runs during the product with the values before, so keys come one turn early.
+//          Each warp owns 16 queries. With WARPGROUPS, one warpgroup's softmax hides behind the other's products.
 // Order:   keys ascend. A token's bits depend on where its chunk begins.
 #include "heads.cuh"
 #include "ring.cuh"
@@ -87,21 +86,19 @@ __device__ void stream_pages(const Args& args, PageRing& ring, const Item& item,
   const int kv_head = (item.head + args.heads.skew) / args.heads.group;
   // Past the end, the last page stands in: it is finite, and masked.
   const auto page_at = [&](int start) { return table[min(start + lane_id() % PAGES * PAGE_TOKENS, item.end - 1) / PAGE_TOKENS]; };
-  int page = page_at(item.begin), earlier_row;
+  int page = page_at(item.begin);
   await_previous_kernel();
-  for (int start = item.begin; start < item.end + KEYS; start += KEYS) {
+  for (int start = item.begin; start < item.end; start += KEYS) {
     const int row = kv_head * args.heads.pool_tokens + page * PAGE_TOKENS;
     page = page_at(start + KEYS);
-    for (int part = 0; start < item.end && part < KEY_PARTS; part++) load_part(ring, args.keys, args.key_runs, row, part, loader);
-    if (start > item.begin) load_part(ring, args.values, args.value_runs, earlier_row, item.value_part, loader);
-    earlier_row = row;
+    for (int part = 0; part < KEY_PARTS; part++) load_part(ring, args.keys, args.key_runs, row, part, loader);
+    load_part(ring, args.values, args.value_runs, row, item.value_part, loader);
   }
 }
 
-// Begins c += a times the next slot: its transpose for keys, as it is for VALUES.
-template <bool VALUES, int TILES, int STEPS> __device__ void multiply(float (&c)[TILES][4], uint32_t (&a)[STEPS][4], int steps, PageRing& ring) {
-  const uint8_t* slot = ring.begin_read();
-  ring.advance();
+// c += a times a slot: its transpose for keys, as it is for VALUES.
+template <bool VALUES, int TILES, int STEPS>
+__device__ void multiply(float (&c)[TILES][4], uint32_t (&a)[STEPS][4], int steps, const uint8_t* slot) {
 #if WARPGROUPS
   pin(c), pin(a);
   begin_products();
@@ -109,6 +106,8 @@ template <bool VALUES, int TILES, int STEPS> __device__ void multiply(float (&c)
   for (int step = 0; step < steps; step++)
     warpgroup_mma<8 * TILES, VALUES>(c, a[step], slot, VALUES ? step * 16 * BOX_ROW_BYTES : step / 4 * BOX_BYTES + step % 4 * 32);
   end_products();
+  await_products();
+  pin(c);
 #else
   const int lane = lane_id();
 #pragma unroll
@@ -124,23 +123,12 @@ template <bool VALUES, int TILES, int STEPS> __device__ void multiply(float (&c)
 #endif
 }
 
-// Waits for `c`, after which LATER other products were begun.
-template <int LATER, int TILES> __device__ void finish(float (&c)[TILES][4], PageRing& ring) {
-#if WARPGROUPS
-  await_products<LATER>();
-  pin(c);
-#endif
-  ring.release(1 + LATER);
-}
-
 // A warp's running softmax. Lane (g, t) has queries g and g + 8.
 struct Softmax {
   float peak[2] = {-1e30f, -1e30f}, total[2] = {}, values[PART / 8][4] = {};  // A window may hide a whole slot.
-  float keep[2];
-  uint32_t weights[KEYS / 16][4];
 
-  // Turns scores into weights. `behind` is how far the warp's first query is past the slot's first key.
-  __device__ void weigh(float (&scores)[KEYS / 8][4], const Heads& heads, int behind) {
+  // `behind` is how far the warp's first query is past the slot's first key.
+  __device__ void weigh(float (&scores)[KEYS / 8][4], const Heads& heads, int behind, uint32_t (&weights)[KEYS / 16][4]) {
     const float scale = heads.softcap ? 1 : heads.scale;
     if (heads.softcap)
 #pragma unroll
@@ -156,23 +144,18 @@ struct Softmax {
       float largest = -INFINITE;
 #pragma unroll
       for (int tile = 0; tile < KEYS / 8; tile++) largest = fmaxf(largest, fmaxf(scores[tile][2 * half], scores[tile][2 * half + 1]));
-      const float new_peak = fmaxf(peak[half], warp_max<1, 4>(largest) * scale);
-      keep[half] = exp2_fast(peak[half] - new_peak), peak[half] = new_peak, total[half] *= keep[half];
+      const float new_peak = fmaxf(peak[half], warp_max<1, 4>(largest) * scale), keep = exp2_fast(peak[half] - new_peak);
+      peak[half] = new_peak, total[half] *= keep;
 #pragma unroll
       for (int tile = 0; tile < KEYS / 8; tile++) {
-        float* pair = scores[tile] + 2 * half;
-        pair[0] = exp2_fast(fmaf(pair[0], scale, -new_peak)), pair[1] = exp2_fast(fmaf(pair[1], scale, -new_peak));
-        total[half] += pair[0] + pair[1];
+        const float first = exp2_fast(fmaf(scores[tile][2 * half], scale, -new_peak));
+        const float second = exp2_fast(fmaf(scores[tile][2 * half + 1], scale, -new_peak));
+        total[half] += first + second;
+        weights[tile / 2][tile % 2 * 2 + half] = pack(first, second);
       }
+#pragma unroll
+      for (int tile = 0; tile < PART / 8; tile++) values[tile][2 * half] *= keep, values[tile][2 * half + 1] *= keep;
     }
-  }
-
-  // Once the product with the last weights has ended.
-  __device__ void take(const float (&weighed)[KEYS / 8][4]) {
-#pragma unroll
-    for (int i = 0; i < KEYS / 4; i++) weights[i / 4][i % 4] = pack(weighed[i / 2][i % 2 * 2], weighed[i / 2][i % 2 * 2 + 1]);
-#pragma unroll
-    for (int i = 0; i < PART / 2; i++) values[i / 4][i % 4] *= keep[i % 4 / 2];
   }
 };
 
@@ -191,30 +174,28 @@ __device__ void attend(const Args& args, PageRing& ring, const Item& item, int w
 
   Softmax softmax;
   uint32_t queries[PART / 16][4] = {};
-  const auto turn = [&](int start, bool first) {
+  const int group_start = warp / 4 * 64;  // A warpgroup works or rests as one.
+  const int group_end = group_start < item.queries.count ? item.queries.first_position + group_start + 64 : 0;
+  for (int start = item.begin; start < item.end; start += KEYS) {
+    if (start >= group_end) {
+      for (int part = 0; part <= KEY_PARTS; part++) ring.begin_read(), ring.end_read();
+      continue;
+    }
     float scores[KEYS / 8][4] = {};
 #pragma unroll
     for (int part = 0; part < KEY_PARTS; part++) {
       const int steps = least(PART / 16, KEY_STEPS - part * PART / 16);
-      if (part > 0) finish<0>(scores, ring);
-      if (KEY_PARTS > 1 || first)
+      if (KEY_PARTS > 1 || start == item.begin)
 #pragma unroll
         for (int step = 0; step < steps; step++) load_matrices(queries[step], staged[lane_id() % 16] + part * PART + 16 * step + lane_id() / 16 * 8);
-      multiply<false>(scores, queries, steps, ring);
+      multiply<false>(scores, queries, steps, ring.begin_read());
+      ring.end_read();
     }
-    if (!first) multiply<true>(softmax.values, softmax.weights, KEYS / 16, ring);
-    first ? finish<0>(scores, ring) : finish<1>(scores, ring);
-    softmax.weigh(scores, heads, item.queries.first_position + 16 * warp - start);
-#if WARPGROUPS
-    pin(scores), ring.begin_read();  // The compiler would lift the next wait above the softmax, but not above this one.
-#endif
-    if (!first) finish<0>(softmax.values, ring);
-    softmax.take(scores);
-  };
-  turn(item.begin, true);
-  for (int start = item.begin + KEYS; start < item.end; start += KEYS) turn(start, false);
-  multiply<true>(softmax.values, softmax.weights, KEYS / 16, ring);
-  finish<0>(softmax.values, ring);
+    uint32_t weights[KEYS / 16][4];
+    softmax.weigh(scores, heads, item.queries.first_position + 16 * warp - start, weights);
+    multiply<true>(softmax.values, weights, KEYS / 16, ring.begin_read());
+    ring.end_read();
+  }
 
 #pragma unroll
   for (int half = 0; half < 2; half++) {
@@ -228,24 +209,14 @@ __device__ void attend(const Args& args, PageRing& ring, const Item& item, int w
   }
 }
 
-KERNEL(prefill_attention, 32 * WARPS + 128, 1) {
+KERNEL(prefill_attention, 32 * (WARPS + LOADERS), 1) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   PageRing ring(shared.ring);
   release_next_kernel();
   // The tiles were finished before this chain of overlapping kernels began, so they may be read at once.
   const int warp = warp_id();
-  if (warp < WARPS) {
-#if WARPGROUPS && WARPS == 8
-    take_registers<216>();
-#endif
-    each_item(args, [&](const Item& item) { attend(args, ring, item, warp, shared.queries[warp]); });
-    await_previous_kernel();
-  } else {
-#if WARPGROUPS && WARPS == 8
-    give_up_registers<72>();
-#endif
-    if (warp >= WARPS + LOADERS) return;
-    each_item(args, [&](const Item& item) { stream_pages(args, ring, item, warp - WARPS); });
-    ring.finish_filling();
-  }
+  if (warp < WARPS) return each_item(args, [&](const Item& item) { attend(args, ring, item, warp, shared.queries[warp]); });
+  each_item(args, [&](const Item& item) { stream_pages(args, ring, item, warp - WARPS); });
+  ring.finish_filling();
+  await_previous_kernel();  // Even with no item, or this kernel could end before that one.
 }

@@ -35,11 +35,6 @@ KERNEL(prepare_qkv, 256, 4) {
     const int index = item / runs, first = item % runs * args.run, end = min(first + args.run, per_token);
     const Token token = args.tokens[index];
     await_previous_kernel();
-    for (int head = first; head < end; head++) {
-      const int kv_head = head - heads.query_heads;
-      if (kv_head < heads.kv_heads) prefetch_head<KEY_DIM>(kv_head < 0 ? query_of(heads, index, head) : key_of(heads, index, kv_head));
-      else prefetch_head<VALUE_DIM>(value_of(heads, index, kv_head - heads.kv_heads));
-    }
     for (int head = first; head < end && token.kv_index >= 0; head++) prepare(heads, token, index, head);
   }
   await_previous_kernel();

@@ -72,8 +72,6 @@ __device__ inline float reciprocal_fast(float value) {
 // Into L2.
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-__device__ inline void prefetch_near(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory"); }
-
 // For memory that another GPU reads or writes meanwhile. Each 8 bytes move as one.
 
 __device__ inline void store_now(uint4* to, uint4 words) {
@@ -284,6 +282,11 @@ __device__ inline uint64_t evict_first() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
+}
+
+// Into L2.
+__device__ inline void prefetch_bulk(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(evict_first()) : "memory");
 }
 
 __device__ inline void copy_bulk(void* to, const void* from, uint32_t bytes, uint64_t* barrier) {

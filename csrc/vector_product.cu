@@ -21,9 +21,6 @@ constexpr int RUN_STRIDE = WARPS * Decoder::SPAN_BYTES + Decoder::RUN_PADDING, T
 constexpr int SIDE_STRIDE = WARPS * Decoder::SIDE_BYTES, SLOT_BYTES = TILES * (TILE_BYTES + SIDE_STRIDE);
 constexpr int AHEAD = X_CHUNKS / CHUNKS;  // Rounds of x on their way.
 constexpr int ADAPTED_TILES = 18;  // Adapters are applied to so many at once, a whole number of passes.
-// With adapters, the kernel before is `shrink`, which is all latency and so minds a queue the more.
-constexpr int IN_FLIGHT_BYTES = LOW_RANK && Decoder::BITS == 4 ? 34 << 10 : Decoder::IN_FLIGHT_BYTES;
-
 struct Scratch {
   SharedTable table;
   Elements<8> x[WARPS][AHEAD][CHUNKS][4 * TOKENS];
@@ -44,7 +41,8 @@ __device__ void stream_weights(const Weights& weights, WeightRing& ring, int fir
     for (int span = 0; span < weights.spans; span += WARPS) {
       const int spans = min(WARPS, weights.spans - span);
       const Span from = stored_span(weights, tile, span);
-      ring.limit_in_flight<IN_FLIGHT_BYTES>();
+      if (tile == first_tile && span < 4 * WARPS) ring.limit_in_flight<Decoder::EARLY_BYTES>();
+      else ring.limit_in_flight<Decoder::IN_FLIGHT_BYTES>();
       uint8_t* slot = ring.begin_fill(tiles * spans * (Decoder::RUNS * Decoder::SPAN_BYTES + Decoder::SIDE_BYTES));
       ring.copy_runs(slot, RUN_STRIDE, from.codes, from.run_stride, tiles * Decoder::RUNS, spans * Decoder::SPAN_BYTES);
       if constexpr (Decoder::SIDE_BYTES > 0)

@@ -34,7 +34,7 @@ static float exp2_fast(float power) { return exp2f(power); }
 static float reciprocal_fast(float value) { return 1 / value; }
 static void set_graph_condition(uint64_t, bool) { emulator::require(false, "there is no graph"); }
 static void prefetch(const void*) {}
-static void prefetch_near(const void*) {}
+static void prefetch_bulk(const void*, uint32_t) {}
 static void prefetch_map(const TensorMap*) {}
 static void store_now(uint4* to, uint4 words) { *to = words; }
 static uint4 load_now(const uint4* from) { return *from; }

@@ -50,6 +50,7 @@ class GenerationService:
     async def Stream(self, request: pb.GenerateRequest, context: Any) -> None:
         async with self._gate.admit(context, "Stream", places(request.n), request.adapter, request.request_id) as visit:
             with closing(await self.start(request, visit, streamed=True)) as call:
+                await context.send_initial_metadata(())  # The client deals with it while the prompt is computed.
                 async for completion in call.completions():
                     await context.write(completion)
 

@@ -59,6 +59,7 @@ class Projection:
         self._context = context
         self._parts = [(part.name, part.rows, part.columns) for part in parts]
         self._row_order = row_order
+        self._gated = row_order is not None and len(parts) > 1
         self._fine_draft = fine_draft
         self.role = "+".join(part.name.rpartition(".")[2] for part in parts)
 
@@ -106,7 +107,7 @@ class Projection:
 
     def product(self, step: StepShape) -> Product:
         matrix = choose_matrix(self.matrix, self.copy, self.draft, step)
-        kernel = choose_kernel(matrix, step.tokens, self._context.backend.kernels)
+        kernel = choose_kernel(matrix, self._gated, step.tokens, self._context.backend.kernels)
         return Product(matrix, kernel, self._low_rank if step.adapters else None)
 
     def __call__(self, x: Activations, step: StepShape, out: Tensor) -> None:

@@ -6,7 +6,9 @@ from oarlock.kernels.operands import VECTOR_TOKENS, Matrix, ProductKernel
 from oarlock.kernels.state import Purpose, StepShape
 
 _COPY_TOKENS = 128  # Beyond this, arithmetic bounds a product, and a smaller weight saves little.
-_FP8_TOKENS = 160  # From here, FP8 tensor cores repay the pass that rounds the activations.
+# From here, FP8 tensor cores repay the pass that rounds the activations.
+_FP8_TOKENS = {ProductKernel.MATRIX_FP8: 64, ProductKernel.FP8: 160}
+_LIBRARY_TOKENS = 160  # From here, a library's many tile sizes win where we have nothing to fuse and no sum to split.
 _VECTOR_PASSES_TOKENS = 3 * VECTOR_TOKENS  # Without the matrix kernel: beyond this, unpacking for cuBLAS is cheaper.
 
 
@@ -17,15 +19,18 @@ def choose_matrix(exact: Matrix, copy: Matrix | None, draft: Matrix | None, step
     return copy if copy and decodes and step.tokens <= _COPY_TOKENS else exact
 
 
-def choose_kernel(matrix: Matrix, tokens: int, available: Set[ProductKernel]) -> ProductKernel:
+def choose_kernel(matrix: Matrix, gated: bool, tokens: int, available: Set[ProductKernel]) -> ProductKernel:
     if tokens <= VECTOR_TOKENS:
         return ProductKernel.VECTOR
-    if matrix.activations and ProductKernel.FP8 in available and tokens >= _FP8_TOKENS:
-        if ProductKernel.MATRIX_FP8 in available and matrix.activations.scaling != "group":
+    library_wins = tokens >= _LIBRARY_TOKENS and matrix.rows > matrix.columns and not gated
+    if matrix.activations:
+        ours = ProductKernel.MATRIX_FP8 in available and matrix.activations.scaling != "group"
+        if ProductKernel.FP8 in available and tokens % 4 == 0 and (library_wins or not ours):
+            if tokens >= _FP8_TOKENS[ProductKernel.FP8]:
+                return ProductKernel.FP8
+        elif ours and tokens >= _FP8_TOKENS[ProductKernel.MATRIX_FP8]:
             return ProductKernel.MATRIX_FP8
-        if tokens % 4 == 0:
-            return ProductKernel.FP8
-    if ProductKernel.MATRIX in available:
+    if ProductKernel.MATRIX in available and (matrix.packed or not library_wins):
         return ProductKernel.MATRIX
     if not matrix.packed:
         return ProductKernel.LIBRARY

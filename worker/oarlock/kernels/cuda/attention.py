@@ -147,7 +147,7 @@ class PagedAttention:
             "prefill_attention",
             defines | {"WARPS": warps, "WARPGROUPS": int(gpu.has_warpgroup_products)},
             (gpu.sms, 1),
-            32 * (warps + 4),
+            32 * (warps + (4 if defines["FP8_KV"] else 1)),
             shared_bytes=gpu.shared_bytes,
             key_runs=launcher.boxed(pages.keys, 64),
             value_runs=launcher.boxed(pages.values, 64),

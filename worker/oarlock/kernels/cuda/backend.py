@@ -45,6 +45,11 @@ def check_supported(spec: ModelSpec, fp8_kv: bool) -> None:
         require("the rotated part of a head", attention.rope.pairing_dim, PIECE)
 
 
+def _squares(width: int) -> int:
+    """Of a token, as in csrc/outputs.cuh."""
+    return 4 * ceil_div(width, 4 * packing.TILE_ROWS)
+
+
 class CudaBackend:
     def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
         self.dtype = launcher.dtype
@@ -76,7 +81,7 @@ class CudaBackend:
 
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
         matrix, reserve = packing.pack(weight, bias, self.dtype), self._buffers.reserve
-        reserve(Region.SQUARES, torch.float32, VECTOR_TOKENS, ceil_div(matrix.columns, packing.TILE_ROWS))
+        reserve(Region.SQUARES, torch.float32, VECTOR_TOKENS, _squares(matrix.columns))
         if matrix.order is not None:
             reserve(Region.INPUT, self.dtype, tokens, matrix.columns)
         if matrix.activations:
@@ -181,8 +186,7 @@ class CudaBackend:
             else:
                 self.product(x, product, delta)
             return self.add_norm(residual, Change(delta if partials is None else partials), norm, out)
-        tiles = ceil_div(product.matrix.rows, packing.TILE_ROWS)
-        squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), tiles)
+        squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), _squares(product.matrix.rows))
         gains = {"gain": norm.gain, "gain_peak": norm.peak, "places": norm.places}
         self._multiply(x, product, "ADD_NORM", out, residual=residual, next_squares=squares, **gains)
         return Activations(out, norm.places is not None, squares, norm)

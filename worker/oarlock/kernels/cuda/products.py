@@ -14,6 +14,7 @@ from oarlock.kernels.cuda.packing import TILE_ROWS, span_count
 from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Matrix
 
 _STRANDS = _FEW_TOKENS = 8
+_STRANDS_ABREAST = 4
 _SPLIT_BYTES = 32 << 20  # Room for the matrix kernel's partial sums.
 
 
@@ -84,10 +85,12 @@ class Products:
         split, warps, tiles, groups = _batch_tiling(launcher.gpu, matrix)
         shape = (min(_STRANDS, span_count(matrix)), len(x), round_up(matrix.rows, TILE_ROWS))
         partials = self._buffers.view(Region.WORKSPACE, torch.float32, *shape) if split else None
-        tiling = {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles}
+        abreast = 1 if split or matrix.tiled else _STRANDS_ABREAST
+        tiling = {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles, "ABREAST": abreast}
+        epilogue: dict[str, Any] = {"EPILOGUE": "STORE_FLOAT", "LOW_RANK": 0} if split else defines
         launcher.launch(
             "batch_product",
-            decoder_defines(matrix) | tiling | ({"EPILOGUE": "STORE_FLOAT", "LOW_RANK": 0} if split else defines),
+            decoder_defines(matrix) | tiling | epilogue,
             (launcher.gpu.sms, 1),
             32 * warps + 32,
             shared_bytes=launcher.gpu.chained_shared_bytes,
