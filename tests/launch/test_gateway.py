@@ -162,11 +162,13 @@ def test_bad_requests_are_refused_with_their_cause(served):
     assert http(f"{served.url}/completions", b"{", key="one")[0] == 400
 
 
+@pytest.mark.parametrize("answer", ["", "It never ends"])
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_caller_that_leaves_frees_its_request(served, stream):
-    served.answer, cancelled = "It never ends", len(served.replica.cancelled)
+def test_a_caller_that_leaves_frees_its_request(served, stream, answer):
+    served.answer, cancelled = answer, len(served.replica.cancelled)
     with suppress(openai.APITimeoutError):
-        served.client().chat.completions.create(**HELLO, stream=stream, timeout=1).close()
+        reply = served.client().chat.completions.create(**HELLO, stream=stream, timeout=1)
+        list(reply)  # Until the replica has fallen silent.
     eventually(lambda: len(served.replica.cancelled) > cancelled)
 
 

@@ -70,6 +70,8 @@ class VllmService:
                 raise InvalidArgument("structured_outputs cannot be used with response_format or a forced tool_choice")
             message.MergeFrom(extras)
             call = await self._generation.start(message, visit, request.stream)
+            if held.ended:  # The gateway misses a stream's caller only when it next writes.
+                held.ended.add_done_callback(lambda _: _abort(call))
             with closing(call), self._abortable((self._known_caller or visit.caller).tenant, request.request_id, call):
                 async for completion in call.completions():
                     for response in responses.of(completion):
@@ -79,7 +81,7 @@ class VllmService:
         caller = self._known_caller or await self._gate.authenticate(context)
         for request_id in request.request_ids:
             for call in self._calls.get((caller.tenant, request_id), ()):
-                call.fail(CallError(grpc.StatusCode.CANCELLED, "the request was aborted"))
+                _abort(call)
         return vllm.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
@@ -125,3 +127,7 @@ class VllmService:
             calls.remove(call)
             if not calls:
                 del self._calls[tenant, request_id]
+
+
+def _abort(call: Call) -> None:
+    call.fail(CallError(grpc.StatusCode.CANCELLED, "the request was aborted"))
