@@ -1,12 +1,15 @@
 """Every text file that Oarlock reads means the same once an editor has added a byte-order mark and CRLF."""
 
 import json
+from pathlib import Path
 
 import pytest
 from transformers import LlamaForCausalLM
 
+from oarlock import Client
 from oarlock.checkpoint.quantization import SIDE_FILES, read_quantization
 from oarlock.launch.cluster import find_token
+from tests.driver.certificates import write_certificates
 from tests.driver.toy import TEMPLATE, VOCAB_SIZE, write_toy
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
@@ -59,3 +62,12 @@ def test_rays_token_is_the_same(tmp_path, monkeypatch):
     path.write_text("abc")
     resave(path)
     assert find_token() == "abc"
+
+
+@pytest.mark.parametrize("name", ["tls_cert", "tls_key", "tls_client_ca", "cert_file", "key_file"])
+def test_certificates_and_keys_work_at_both_ends(drive, tmp_path, name):
+    server, issue = write_certificates(tmp_path / "tls")
+    options = issue("caller")
+    resave(Path((server | options)[name]))
+    with drive(settings=server) as (plain, _), Client(plain.address, **options) as client:
+        assert client.generate("a", max_tokens=1).text == "a"

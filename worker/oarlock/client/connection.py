@@ -3,13 +3,13 @@
 import os
 import re
 from functools import partial
-from pathlib import Path
 from typing import Any, TypedDict
 
 import grpc
 
 from oarlock.api.generation_pb2_grpc import GenerationStub
 from oarlock.api.limits import API_KEY_PATTERN, MESSAGE_SIZE_OPTIONS
+from oarlock.core.files import read_pem
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -43,7 +43,7 @@ def connect(api: Any, address: str, options: ConnectOptions) -> tuple[Any, Gener
     if bool(files[1]) != bool(files[2]):
         raise ValueError("cert_file and key_file must be given together")
     if options.get("tls") or any(files):
-        credentials = grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
+        credentials = grpc.ssl_channel_credentials(*(read_pem(file) if file else None for file in files))
         channel = api.secure_channel(address, credentials, _CHANNEL_OPTIONS)
     else:
         channel = api.insecure_channel(address, _CHANNEL_OPTIONS)

@@ -1,6 +1,8 @@
-"""Reads a checkpoint's JSON files."""
+"""Reads JSON and PEM files, however an editor saved them."""
 
 import json
+import os
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
@@ -17,3 +19,8 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} does not hold a JSON object")
     return content
+
+
+def read_pem(file: str | os.PathLike[str]) -> bytes:
+    """gRPC finds no certificate or key after a byte-order mark."""
+    return Path(file).read_bytes().removeprefix(BOM_UTF8)

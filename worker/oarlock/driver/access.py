@@ -12,6 +12,7 @@ import grpc
 
 from oarlock.api.limits import API_KEY_PATTERN
 from oarlock.core.errors import StartupError
+from oarlock.core.files import read_pem
 from oarlock.core.settings import Settings
 from oarlock.driver.errors import CallError
 
@@ -57,8 +58,8 @@ class Access:
         cert, key, authority = self._settings.tls_cert, self._settings.tls_key, self._settings.tls_client_ca
         if not (cert and key):
             return None
-        roots = Path(authority).read_bytes() if authority else None
-        return grpc.ssl_server_credentials([(Path(key).read_bytes(), Path(cert).read_bytes())], roots, bool(roots))
+        roots = read_pem(authority) if authority else None
+        return grpc.ssl_server_credentials([(read_pem(key), read_pem(cert))], roots, bool(roots))
 
 
 def _digest(key: str) -> bytes:
