@@ -70,7 +70,7 @@ class RankStatus(Struct, frozen=True):
     host: str
     pid: int
     device: str
-    used_bytes: int = 0  # This and the next are of the device's memory, once the rank has loaded.
+    used_bytes: int = 0  # Of the device's memory, as is the next. Zero until the rank has loaded.
     total_bytes: int = 0
 
 
