@@ -67,10 +67,12 @@ def test_nothing_is_served_while_loading(host, tmp_path):
             client.generate("a")
 
 
-def test_a_second_server_cannot_share_the_port(host, tmp_path):
+@pytest.mark.parametrize("name", ["127.0.0.1", "localhost"])
+def test_a_second_server_cannot_share_the_port(host, tmp_path, name):
     with host(without_replica(toy_model(tmp_path))) as address:
-        second = without_replica(toy_model(tmp_path, port=int(address.rpartition(":")[2])))
-        with pytest.raises(StartupError, match=address), host(second):
+        port = int(address.rpartition(":")[2])
+        second = without_replica(toy_model(tmp_path, host=name, port=port))
+        with pytest.raises(StartupError, match=f"{name}:{port}"), host(second):
             pass
 
 

@@ -1,5 +1,8 @@
 """Opening ports."""
 
+import errno
+import socket
+
 import grpc
 
 from oarlock.api.limits import MAX_OPEN_CALLS, MESSAGE_SIZE_OPTIONS
@@ -18,12 +21,24 @@ _OPTIONS = [
 
 def bind_grpc(host: str, port: int, credentials: grpc.ServerCredentials | None) -> tuple[grpc.aio.Server, str]:
     """A server that has yet to be started, and its HOST:PORT."""
+    if _is_taken(host, port):
+        raise cannot_listen(host, port)
     server, address = grpc.aio.server(options=_OPTIONS), join_address(host, port)
     try:
         bound = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError as error:
         raise cannot_listen(host, port) from error
     return server, join_address(host, bound)
+
+
+def _is_taken(host: str, port: int) -> bool:
+    """gRPC is content to get any one of a name's addresses, while another server answers on the rest."""
+    try:
+        for family, *_, address in socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM):
+            socket.create_server(address, family=family).close()
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
 
 
 def join_address(host: str, port: int) -> str:
