@@ -115,7 +115,10 @@ def test_a_configuration_alone_is_planned_with_no_gpu(llama_8b, monkeypatch):
     assert finished.returncode == 0, finished.stderr
     kernels, memory = tables(finished.stdout)
     assert sorted(int(row["count"]) for row in kernels) == [1, 32, 32, 32, 32]
-    assert {row["decode"] for row in kernels} == {"vector to 32, cuBLAS to 256"}
+    assert {row["decode"] for row in kernels} == {
+        "vector to 32, matrix to 128, cuBLAS to 256",
+        "vector to 32, matrix to 256",
+    }
     assert [row["GPU"] for row in memory] == ["0", "1"]
     for row in memory:
         assert float(row["weights"]) == pytest.approx((PROJECTIONS + VOCABULARY) / 1e9, abs=0.01)
