@@ -3,9 +3,9 @@
 // With so many tokens, reading x again for every few rows would cost more than reading W. So here the warps have
 // different rows and share x, and a short matrix is spread over the SMs by its columns.
 // Shapes:  x [tokens, columns]; partials [strands, tokens, 16 * tiles].
-// Output:  see outputs.cuh. With SPLIT it is the partials instead, for finish_product.
+// Output:  as in outputs.cuh but without ADD_NORM. With SPLIT it is the partials instead, for finish_product.
 // Launch:  half of each SM. A block takes *items* in turn: one of `groups` runs of tiles, TILES to a warp, and with
-//          SPLIT only one strand of it. It sums ABREAST strands at a time, so as to read longer runs of each row.
+//          SPLIT only one strand of it.
 // Order:   as in vector_product.
 #include "outputs.cuh"
 #include "tile_boxes.cuh"
@@ -20,10 +20,12 @@ struct Args {
 };
 
 constexpr int TOKENS = 8 * OCTETS, BOXES = Decoder::SPAN / 64, X_BYTES = BOXES * TOKENS * BOX_ROW_BYTES, X_SLOTS = 3;
+constexpr int IN_FLIGHT_BYTES = 45 << 10;  // The best on an H100.
 using WeightSlot = TileSlot<WARPS * TILES>;
 struct Scratch {
   SharedTable table;
   Run<float, 4> turned[SPLIT ? 1 : WARPS][32];
+  Run<float, 4> row_scales[SPLIT ? 1 : WARPS][4 * TILES];
   float token_scales[TOKENS];
 };
 constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(Scratch) - 1280) / WeightSlot::BYTES);
@@ -36,8 +38,8 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Walks over a block's spans: by item, then by ABREAST strands. A block with no item repeats another's loads, for if
-// it left at once, two blocks of the next kernel could share its SM.
+// Walks over a block's spans: by item, then by strand. A block with no item repeats another's loads, for if it left
+// at once, two blocks of the next kernel could share its SM.
 struct Cursor {
   const Args& args;
   int item = blockIdx.x, strands = min(STRANDS, args.weights.spans), items = args.groups * (SPLIT ? strands : 1);
@@ -45,15 +47,13 @@ struct Cursor {
 
   __device__ explicit Cursor(const Args& args) : args(args) { begin_item(); }
   __device__ bool done() const { return item >= max(items, int(gridDim.x)); }
-  __device__ int end_strand() const { return SPLIT ? span % STRANDS + 1 : strands; }
-  __device__ void next_item() { item += gridDim.x, begin_item(); }
+  __device__ int strand() const { return span % STRANDS; }
+  __device__ bool ends_strand() const { return span + STRANDS >= args.weights.spans; }
+  __device__ bool ends_item() const { return ends_strand() && (SPLIT || strand() + 1 == strands); }
 
   __device__ void advance() {
-    const int first = span - span % ABREAST;
-    if (span + 1 < min(first + ABREAST, args.weights.spans)) span++;
-    else if (first + STRANDS < args.weights.spans) span = first + STRANDS;
-    else if (first % STRANDS + ABREAST < end_strand()) span = first % STRANDS + ABREAST;
-    else next_item();
+    if (ends_item()) item += gridDim.x, begin_item();
+    else span = ends_strand() ? strand() + 1 : span + STRANDS;
   }
 
   __device__ void begin_item() {
@@ -65,7 +65,7 @@ struct Cursor {
 
 __device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
   if (at.done()) return;
-  ring.limit_in_flight<Decoder::IN_FLIGHT_BYTES>();
+  ring.limit_in_flight<IN_FLIGHT_BYTES>();
   WeightSlot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
   at.advance();
 }
@@ -106,14 +106,9 @@ __device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, 
   }
 }
 
-__device__ void add(Sums& total, const Sums& sums) {
-#pragma unroll
-  for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
-}
-
 __device__ void store_partials(const Args& args, const Cursor& at, const Sums& sums, int warp) {
   const int width = ceil_div(args.weights.rows, TILE_ROWS) * TILE_ROWS, first_token = token_of(lane_id() % 4 * 2);
-  float* first = args.partials + int64_t(at.span * args.x.rows + first_token) * width +
+  float* first = args.partials + int64_t(at.strand() * args.x.rows + first_token) * width +
                  (at.first_tile + warp * TILES) * TILE_ROWS + lane_id() / 4;
 #pragma unroll
   for (int i = 0; i < 4 * OCTETS * TILES; i++) {
@@ -123,18 +118,26 @@ __device__ void store_partials(const Args& args, const Cursor& at, const Sums& s
   }
 }
 
+// At an item's end, a load would queue behind the weights that are on their way.
+__device__ void stage_row_scales(const Outputs& outputs, const Cursor& at, Scratch& scratch, int warp) {
+  if (CODE != DENSE && lane_id() < 4 * min(TILES, at.tiles - warp * TILES))
+    copy_16(&scratch.row_scales[warp][lane_id()], outputs.row_scales + (at.first_tile + warp * TILES) * TILE_ROWS + 4 * lane_id(), true);
+}
+
 // Each octet is turned in shared memory, so that a lane gets four rows of one token.
-__device__ void write_outputs(const Outputs& outputs, const Cursor& at, const Sums& sums, Scratch& scratch, int warp) {
+__device__ void write_outputs(Outputs outputs, const Cursor& at, const Sums& sums, Scratch& scratch, int warp) {
+  const int first_row = (at.first_tile + warp * TILES) * TILE_ROWS;
+  await_copies();
+  __syncwarp();
+  outputs.row_scales = CODE == DENSE ? nullptr : scratch.row_scales[warp][0].values - first_row;
   Output<4> firsts[TILES];
 #pragma unroll
-  for (int t = 0; t < TILES; t++)
-    firsts[t] = {outputs, lane_id() / 4u, (at.first_tile + warp * TILES + t) * TILE_ROWS + lane_id() % 4 * 4u, warp * TILES + t < at.tiles};
+  for (int t = 0; t < TILES; t++) firsts[t] = {outputs, lane_id() / 4u, first_row + t * TILE_ROWS + lane_id() % 4 * 4u, warp * TILES + t < at.tiles};
   if (at.item == blockIdx.x) sync_first<32 * WARPS>();  // For the tokens' scales.
   float* turned = scratch.turned[warp][0].values;
 #pragma unroll
   for (int i = 0; i < TILES * OCTETS; i++) {
-    Output<4> output = firsts[i / OCTETS].later(outputs, i % OCTETS * 8);
-    output.read_inputs(outputs);
+    const Output<4> output = firsts[i / OCTETS].later(outputs, i % OCTETS * 8);
     __syncwarp();
 #pragma unroll
     for (int j = 0; j < 4; j++) turned[token_of(lane_id() % 4 * 2 + j % 2) * TILE_ROWS + lane_id() / 4 + j / 2 * 8] = sums[i / OCTETS][i % OCTETS][j];
@@ -155,25 +158,24 @@ CHAINED_KERNEL(batch_product, 32 * WARPS + 32) {
   shared.scratch.table.fill(args.weights, 32 * WARPS);
   if (CODE == TABLE4) sync_first<32 * WARPS>();
   await_previous_kernel();
-  if (!SPLIT && warp < OCTETS) shared.scratch.token_scales[threadIdx.x / 4] = token_scale<4>(args.outputs, min(int(threadIdx.x / 4), args.x.rows - 1));
-  for (Cursor at(args); !at.done(); at.next_item()) {
-    if (!SPLIT && CODE != DENSE && threadIdx.x < 2 * at.tiles) prefetch(args.outputs.row_scales + at.first_tile * TILE_ROWS + 8 * threadIdx.x);
+  if (!SPLIT && warp < OCTETS) shared.scratch.token_scales[threadIdx.x / 4] = token_scale<true, 4>(args.outputs, min(int(threadIdx.x / 4), args.x.rows - 1));
+  for (Cursor at(args); !at.done();) {
+    if (!SPLIT) stage_row_scales(args.outputs, at, shared.scratch, warp);
     Sums total = {};
-    int strand = at.span;
-    do {
-      Sums sums[ABREAST] = {};
-      for (int first = strand; first < args.weights.spans; first += STRANDS)
+    for (bool more = true; more;) {
+      Sums sums = {};
+      for (;; at.advance()) {
+        const uint8_t *slot = weights.begin_read(), *boxes = activations.begin_read();
+        if (warp * TILES < at.tiles) multiply(sums, slot, boxes, shared.scratch.table, warp);
+        weights.end_read(), activations.end_read();
+        if (at.ends_strand()) break;
+      }
 #pragma unroll
-        for (int i = 0; i < ABREAST; i++) {
-          if (i > 0 && first + i >= args.weights.spans) break;
-          const uint8_t *slot = weights.begin_read(), *boxes = activations.begin_read();
-          if (warp * TILES < at.tiles) multiply(sums[i], slot, boxes, shared.scratch.table, warp);
-          weights.end_read(), activations.end_read();
-        }
-#pragma unroll
-      for (int i = 0; i < ABREAST; i++) add(total, sums[i]);
-    } while (!SPLIT && (strand += ABREAST) < at.strands);
-    if (SPLIT) store_partials(args, at, total, warp);
-    else write_outputs(args.outputs, at, total, shared.scratch, warp);
+      for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+      more = !SPLIT && !at.ends_item();
+      if (SPLIT) store_partials(args, at, total, warp);
+      else if (!more) write_outputs(args.outputs, at, total, shared.scratch, warp);
+      at.advance();
+    }
   }
 }

@@ -53,7 +53,7 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
   static constexpr int SIDE_BYTES = BITS == 4 ? 0 : GROUP_BYTES;
   static constexpr int RUN_PADDING = BITS == 4 ? 0 : 4 * BITS;  // In shared memory, against bank conflicts.
   // For each SM, and the best on an H100. The first loads compete with the previous kernel's, so fewer go at once.
-  static constexpr int IN_FLIGHT_BYTES = (BITS == 4 ? 55 : 68) << 10, EARLY_BYTES = (BITS == 4 ? 30 : 68) << 10;
+  static constexpr int IN_FLIGHT_BYTES = (BITS == 4 ? 55 : 68) << 10, EARLY_BYTES = (BITS == 4 ? 30 : 36) << 10;
   // bf16 has the range to centre and scale an integer code in one fma. Its results are 2^33 too small.
   static constexpr bool ONE_FMA = !HALF && ORIGIN_KIND == CENTERED;
 

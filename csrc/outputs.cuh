@@ -5,8 +5,8 @@
 // EPILOGUE: STORE, STORE_FLOAT: out = y.
 //           SILU, GELU: a tile is 8 gate rows, then their 8 up rows; out = activation(gate) * up.
 //           ADD_NORM: residual += y; out = residual * gain / gain_peak; next_squares[t, tile] = the tile's sum of
-//           residual^2. That is the next product's x and squares, so a norm costs no kernel. A token's squares are padded
-//           to whole fours with zeros, which nothing writes.
+//           residual^2. That is the next product's x and squares, so a norm costs no kernel. A token's squares have room
+//           for whole *fours* of tiles. finish_product writes only each four's sum, as many tokens' are slow to read.
 //           With `places`, out's columns go where an act-order weight will want them.
 #pragma once
 #include "low_rank.cuh"
@@ -30,24 +30,27 @@ struct Outputs {
   float gain_peak;
 };
 
-__device__ inline int squares_stride(int width) { return 4 * ceil_div(width, 4 * TILE_ROWS); }
+__device__ inline int count_fours(int width) { return ceil_div(width, 4 * TILE_ROWS); }
 
-// What a token's sums still lack of its input's norm. A whole warp calls it, LANES lanes for each token.
-// The order is the same for any LANES: fours of tiles go to 32 totals in turn, which are folded in halves.
-template <int LANES = 32> __device__ inline float token_scale(const Outputs& outputs, int token) {
+// What a token's sums still lack of its input's norm. A whole warp calls it, LANES lanes for each token. SUMMED squares
+// are from finish_product. The order is always the same: the fours go to 32 totals in turn, which are folded in halves.
+template <bool SUMMED, int LANES = 32> __device__ inline float token_scale(const Outputs& outputs, int token) {
   if (!outputs.squares) return 1;
   constexpr int OWN = 32 / LANES;
-  const int count = ceil_div(outputs.norm_width, TILE_ROWS);
-  const float* squares = outputs.squares + token * squares_stride(outputs.norm_width);
+  using Four = Run<float, SUMMED ? 1 : 4>;
+  const int count = count_fours(outputs.norm_width);
   float totals[OWN] = {};
 #pragma unroll 1
-  for (int base = lane_id() % LANES * 4; base < count; base += 256) {
-    Run<float, 4> fours[2 * OWN] = {};
+  for (int base = lane_id() % LANES; base < count; base += 64) {
+    Four fours[2 * OWN] = {};
 #pragma unroll
     for (int i = 0; i < 2 * OWN; i++)
-      if (base + 4 * LANES * i < count) fours[i] = Run<float, 4>::load(squares + base + 4 * LANES * i);
+      if (base + LANES * i < count) fours[i] = reinterpret_cast<const Four*>(outputs.squares)[token * count + base + LANES * i];
 #pragma unroll
-    for (int i = 0; i < 2 * OWN; i++) totals[i % OWN] += (fours[i][0] + fours[i][1]) + (fours[i][2] + fours[i][3]);
+    for (int i = 0; i < 2 * OWN; i++) {
+      const auto tile = [&](int j) { return (4 * (base + LANES * i) + j) * TILE_ROWS < outputs.norm_width ? fours[i][j] : 0; };
+      totals[i % OWN] += SUMMED ? fours[i][0] : (tile(0) + tile(1)) + (tile(2) + tile(3));
+    }
   }
 #pragma unroll
   for (int half = 16; half > 0; half /= 2)
@@ -120,10 +123,11 @@ template <int N> class Output {
     for (int apart = 1; apart < N; apart *= 2)
 #pragma unroll
       for (int i = 0; i < N; i += 2 * apart) squares[i] += squares[i + apart];
-    const float total = warp_sum<1, TILE_ROWS / N>(squares[0]);
+    constexpr int SUMMED_ROWS = N == 1 ? TILE_ROWS : 4 * TILE_ROWS;
+    const float total = warp_sum<1, SUMMED_ROWS / N>(squares[0]);
     if (!live) return;
     sum.store(outputs.residual + token * outputs.out_stride + row);
-    if (row % TILE_ROWS == 0) outputs.next_squares[token * squares_stride(outputs.rows) + row / TILE_ROWS] = total;
+    if (row % SUMMED_ROWS == 0) outputs.next_squares[(token * count_fours(outputs.rows) * 4 * TILE_ROWS + row) / SUMMED_ROWS] = total;
     if (!outputs.places) return scaled.store(out + row);
 #pragma unroll
     for (int i = 0; i < N; i++) out[places[i]] = scaled[i];

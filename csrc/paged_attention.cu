@@ -97,14 +97,11 @@ __device__ void stream_pages(const Args& args, PageRing& ring, int items) {
   ring.finish_filling();
 }
 
-// Brings into L2 what a block's first two items need beyond their ring, while the previous kernel leaves memory idle.
-__device__ void prefetch_pages(const Args& args, int items, int warp) {
+// Brings into L2 the first round that does not fit in the ring, while the previous kernel leaves memory idle.
+__device__ void prefetch_pages(const Args& args, const Item& item) {
 #if HOPPER
-  const int index = blockIdx.x + warp * gridDim.x;
-  if (warp > 1 || index >= items) return;
-  const Item item(args, index);
-  const int position = item.split.begin + (warp == 0 ? RING_SLOTS / 2 * ROUND : 0) + lane_id() * PAGE_TOKENS;
-  if (position >= min(item.split.end, item.split.begin + 3 * ROUND)) return;
+  const int position = item.split.begin + RING_SLOTS / 2 * ROUND + lane_id() * PAGE_TOKENS;
+  if (lane_id() >= WARPS || position >= item.split.end) return;
   const int row = args.page_table[int64_t(item.split.token.slot) * args.page_stride + position / PAGE_TOKENS] * PAGE_TOKENS;
   prefetch_bulk(key_at(args.heads, item.kv_head, row), PAGE_TOKENS * KEY_DIM * CACHED_BYTES);
   prefetch_bulk(value_at(args.heads, item.kv_head, row), PAGE_TOKENS * VALUE_DIM * CACHED_BYTES);
@@ -303,7 +300,7 @@ SMALL_KERNEL(paged_attention, THREADS + 32) {
   }
   // A block with no item waits too: if it left, two blocks of the next kernel could share its SM.
   if (blockIdx.x >= items) return await_previous_kernel();
-  if (items <= 2 * gridDim.x) prefetch_pages(args, items, warp);
+  if (warp == 0 && items <= gridDim.x) prefetch_pages(args, Item(args, blockIdx.x));  // With more, memory is busy.
 
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item(args, index);

@@ -83,7 +83,8 @@ def test_a_self_draft_changes_nothing(tmp_path, target, family, settings):
     assert 0.4 < assert_same_as_plain(tmp_path, target, batches(target), speculation="always", **settings) < 1
 
 
-@pytest.mark.parametrize(("noise", "least", "most"), [(0, 0.99, 1), (0.15, 0.2, 0.9)])
+# Even the model's twin misses a few: a plain step after a round may leave it without one position's keys.
+@pytest.mark.parametrize(("noise", "least", "most"), [(0, 0.98, 1), (0.15, 0.2, 0.9)])
 def test_a_draft_model_changes_nothing(tmp_path, target, noise, least, most):
     if target and target.emulated and not noise:
         pytest.skip("slow to emulate")

@@ -26,5 +26,7 @@ FORMATTERS = {"text": _Text(), "json": _Json()}
 def start_logging(log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(FORMATTERS[log_format])
+    # gRPC logs this, with a traceback, whenever a caller leaves just as its reply is sent.
+    handler.addFilter(lambda record: not str(record.msg).startswith("ExecuteBatchError raised in core"))
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("oarlock").setLevel(logging.INFO)

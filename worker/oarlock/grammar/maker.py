@@ -34,6 +34,7 @@ class _Stream:
     constraint: Constraint
     row: int = -1
     matcher: Matcher | None = None
+    last_seconds: float = 0
     slow_masks: int = 0
     busy: bool = False
     closed: bool = False
@@ -82,9 +83,11 @@ class Maker:
         while True:
             for message in self._channel.receive(wait=True):
                 if isinstance(message, Advance):
-                    for request_id, token in message.tokens.items():
-                        stream = self._streams[request_id]
-                        self._start(self._slow if stream.slow_masks else self._quick, stream, [token])
+                    streams = (self._streams[request_id] for request_id in message.tokens)
+                    # A long mask usually follows a long one, and should not be the last to start.
+                    for stream in sorted(streams, key=lambda stream: -stream.last_seconds):
+                        lane = self._slow if stream.slow_masks else self._quick
+                        self._start(lane, stream, [message.tokens[stream.id]])
                 elif isinstance(message, Open):
                     self._streams[message.id] = stream = _Stream(message.id, message.constraint)
                     self._start(self._compiling, stream, message.output_ids)
@@ -123,8 +126,8 @@ class Maker:
             stream.row = self._free_rows.pop()
         began = time.perf_counter()
         mask, size = stream.matcher.mask_after(tokens), self._row_bytes
-        slow = time.perf_counter() - began > _QUICK_SECONDS
-        stream.slow_masks = _SLOW_MASKS if slow else max(stream.slow_masks - 1, 0)
+        stream.last_seconds = time.perf_counter() - began
+        stream.slow_masks = _SLOW_MASKS if stream.last_seconds > _QUICK_SECONDS else max(stream.slow_masks - 1, 0)
         self._masks[stream.row * size : (stream.row + 1) * size] = mask[:size].ljust(size, b"\0")
 
     def _release(self, stream: _Stream) -> None:

@@ -74,6 +74,7 @@ class CudaBackend:
         self.nominate, self.elect = sampler.nominate, sampler.elect
         self.redraw, self.adopt = sampler.redraw, sampler.adopt
         self.peer_tokens = 0
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._peers: Peers | None = None
 
     def use_peers(self, peers: Peers) -> None:
@@ -98,6 +99,7 @@ class CudaBackend:
         graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
         work()
         graph.capture_end()
+        self._graphs.append(graph)  # The pool would die with its last graph.
         return graph.replay
 
     @cached_property

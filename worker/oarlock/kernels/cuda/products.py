@@ -14,7 +14,6 @@ from oarlock.kernels.cuda.packing import TILE_ROWS, span_count
 from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Matrix
 
 _STRANDS = _FEW_TOKENS = 8
-_STRANDS_ABREAST = 4
 _SPLIT_BYTES = 32 << 20  # Room for the matrix kernel's partial sums.
 
 
@@ -44,9 +43,8 @@ class Products:
         self._buffers = buffers
 
     def expect(self, matrix: Matrix) -> None:
-        if _batch_tiling(self._launcher.gpu, matrix).split:
-            shape = (_STRANDS, VECTOR_TOKENS, round_up(matrix.rows, TILE_ROWS))
-            self._buffers.reserve(Region.WORKSPACE, torch.float32, *shape)
+        partials = (_STRANDS, VECTOR_TOKENS, round_up(matrix.rows, TILE_ROWS))
+        self._buffers.reserve(Region.WORKSPACE, torch.float32, *partials)
         self._buffers.reserve(Region.WORKSPACE, torch.uint8, _SPLIT_BYTES)
 
     def vector(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor, **finish: Any) -> None:
@@ -82,11 +80,10 @@ class Products:
 
     def _batch(self, x: Tensor, matrix: Matrix, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         launcher, octets = self._launcher, 2 if len(x) <= 16 else 4
-        split, warps, tiles, groups = _batch_tiling(launcher.gpu, matrix)
+        split, warps, tiles, groups = _batch_tiling(launcher.gpu, matrix, defines["EPILOGUE"] == "ADD_NORM")
         shape = (min(_STRANDS, span_count(matrix)), len(x), round_up(matrix.rows, TILE_ROWS))
         partials = self._buffers.view(Region.WORKSPACE, torch.float32, *shape) if split else None
-        abreast = 1 if split or matrix.tiled else _STRANDS_ABREAST
-        tiling = {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles, "ABREAST": abreast}
+        tiling = {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles}
         epilogue: dict[str, Any] = {"EPILOGUE": "STORE_FLOAT", "LOW_RANK": 0} if split else defines
         launcher.launch(
             "batch_product",
@@ -181,7 +178,7 @@ class _BatchTiling(NamedTuple):
     groups: int
 
 
-def _batch_tiling(gpu: Gpu, matrix: Matrix) -> _BatchTiling:
+def _batch_tiling(gpu: Gpu, matrix: Matrix, must_split: bool) -> _BatchTiling:
     tiles = ceil_div(matrix.rows, TILE_ROWS)
 
     def spread(split: bool, warps: int, each: int) -> _BatchTiling:
@@ -198,5 +195,4 @@ def _batch_tiling(gpu: Gpu, matrix: Matrix) -> _BatchTiling:
 
     # Seven warps leave the registers for two tiles' totals as well as their strands.
     choices = [(False, 8, 1), (True, 8, 1), *([(False, 7, 2), (True, 8, 2)] if matrix.tiled else ())]
-    choices += [(True, 8, 3)] if matrix.tiled and matrix.table is None else []
-    return min((spread(*choice) for choice in choices), key=cost)
+    return min((spread(*choice) for choice in choices if choice[0] or not must_split), key=cost)
