@@ -1,40 +1,31 @@
-// batch_product: vector_product's sums, bit for bit, for 9 to 32 tokens.
+// batch_product: vector_product's sums, bit for bit, for 9 to 32 tokens. finish_product makes the outputs.
 //
 // With so many tokens, reading x again for every few rows would cost more than reading W. So here the warps have
 // different rows and share x, and a short matrix is spread over the SMs by its columns.
-// Shapes:  x [tokens, columns]; partials [strands, tokens, 16 * tiles].
-// Output:  as in outputs.cuh but without ADD_NORM. With SPLIT it is the partials instead, for finish_product.
+// Shapes:  x [tokens, columns]; partials [SPLIT ? strands : 1, tokens, 16 * tiles].
 // Launch:  half of each SM. A block takes *items* in turn: one of `groups` runs of tiles, TILES to a warp, and with
 //          SPLIT only one strand of it.
 // Order:   as in vector_product.
-#include "outputs.cuh"
 #include "tile_boxes.cuh"
 
 struct Args {
   Boxed x;
   TileBoxes boxes;
   Weights weights;
-  Outputs outputs;
   float* partials;
   int groups;
 };
 
-constexpr int TOKENS = 8 * OCTETS, BOXES = Decoder::SPAN / 64, X_BYTES = BOXES * TOKENS * BOX_ROW_BYTES, X_SLOTS = 3;
-constexpr int IN_FLIGHT_BYTES = 45 << 10;  // The best on an H100.
-using WeightSlot = TileSlot<WARPS * TILES>;
-struct Scratch {
-  SharedTable table;
-  Run<float, 4> turned[SPLIT ? 1 : WARPS][32];
-  Run<float, 4> row_scales[SPLIT ? 1 : WARPS][4 * TILES];
-  float token_scales[TOKENS];
-};
-constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(Scratch) - 1280) / WeightSlot::BYTES);
+constexpr int TOKENS = 8 * OCTETS, BOXES = Decoder::SPAN / 64, X_BYTES = BOXES * TOKENS * BOX_ROW_BYTES;
+constexpr int X_SLOTS = CODE == TABLE4 || CODE == CORRECTED ? 3 : 4, IN_FLIGHT_BYTES = 45 << 10;  // The best on an H100.
+using Slot = TileSlot<WARPS * TILES>;
+constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(SharedTable) - 1280) / Slot::BYTES);
 using ActivationRing = Ring<X_SLOTS, X_BYTES, WARPS>;
-using WeightRing = Ring<WEIGHT_SLOTS, WeightSlot::BYTES, WARPS>;
+using WeightRing = Ring<WEIGHT_SLOTS, Slot::BYTES, WARPS>;
 struct Shared {
   ActivationRing::Storage activations;
   alignas(1024) WeightRing::Storage weights;
-  Scratch scratch;
+  SharedTable table;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -66,7 +57,7 @@ struct Cursor {
 __device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
   if (at.done()) return;
   ring.limit_in_flight<IN_FLIGHT_BYTES>();
-  WeightSlot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
+  Slot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
   at.advance();
 }
 
@@ -96,7 +87,7 @@ __device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, 
   for (int chunk = 0; chunk < CHUNKS; chunk++) {
     Operands a[TILES];
 #pragma unroll
-    for (int t = 0; t < TILES; t++) Decoder::decode<false>(WeightSlot::span(slot, warp * TILES + t, table), chunk, a[t]);
+    for (int t = 0; t < TILES; t++) Decoder::decode<false>(Slot::span(slot, warp * TILES + t, table), chunk, a[t]);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
       const auto x = Elements<8>::load(boxes + 8 * octet * BOX_ROW_BYTES + boxes_offset<TOKENS>(token_of(lane_id() / 4), 4 * chunk + lane_id() % 4));
@@ -106,9 +97,9 @@ __device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, 
   }
 }
 
-__device__ void store_partials(const Args& args, const Cursor& at, const Sums& sums, int warp) {
+__device__ void store(const Args& args, const Cursor& at, const Sums& sums, int warp) {
   const int width = ceil_div(args.weights.rows, TILE_ROWS) * TILE_ROWS, first_token = token_of(lane_id() % 4 * 2);
-  float* first = args.partials + int64_t(at.strand() * args.x.rows + first_token) * width +
+  float* first = args.partials + int64_t((SPLIT ? at.strand() * args.x.rows : 0) + first_token) * width +
                  (at.first_tile + warp * TILES) * TILE_ROWS + lane_id() / 4;
 #pragma unroll
   for (int i = 0; i < 4 * OCTETS * TILES; i++) {
@@ -118,36 +109,7 @@ __device__ void store_partials(const Args& args, const Cursor& at, const Sums& s
   }
 }
 
-// At an item's end, a load would queue behind the weights that are on their way.
-__device__ void stage_row_scales(const Outputs& outputs, const Cursor& at, Scratch& scratch, int warp) {
-  if (CODE != DENSE && lane_id() < 4 * min(TILES, at.tiles - warp * TILES))
-    copy_16(&scratch.row_scales[warp][lane_id()], outputs.row_scales + (at.first_tile + warp * TILES) * TILE_ROWS + 4 * lane_id(), true);
-}
-
-// Each octet is turned in shared memory, so that a lane gets four rows of one token.
-__device__ void write_outputs(Outputs outputs, const Cursor& at, const Sums& sums, Scratch& scratch, int warp) {
-  const int first_row = (at.first_tile + warp * TILES) * TILE_ROWS;
-  await_copies();
-  __syncwarp();
-  outputs.row_scales = CODE == DENSE ? nullptr : scratch.row_scales[warp][0].values - first_row;
-  Output<4> firsts[TILES];
-#pragma unroll
-  for (int t = 0; t < TILES; t++) firsts[t] = {outputs, lane_id() / 4u, first_row + t * TILE_ROWS + lane_id() % 4 * 4u, warp * TILES + t < at.tiles};
-  if (at.item == blockIdx.x) sync_first<32 * WARPS>();  // For the tokens' scales.
-  float* turned = scratch.turned[warp][0].values;
-#pragma unroll
-  for (int i = 0; i < TILES * OCTETS; i++) {
-    const Output<4> output = firsts[i / OCTETS].later(outputs, i % OCTETS * 8);
-    __syncwarp();
-#pragma unroll
-    for (int j = 0; j < 4; j++) turned[token_of(lane_id() % 4 * 2 + j % 2) * TILE_ROWS + lane_id() / 4 + j / 2 * 8] = sums[i / OCTETS][i % OCTETS][j];
-    __syncwarp();
-    const Adapter adapter = Adapter::of(outputs.low_rank, output.token, LOW_RANK && output.live);
-    output.write(outputs, scratch.turned[warp][lane_id()], output.adapted(outputs, adapter), scratch.token_scales[output.token]);
-  }
-}
-
-CHAINED_KERNEL(batch_product, 32 * WARPS + 32) {
+KERNEL(batch_product, 32 * WARPS + 32, 2) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   ActivationRing activations(shared.activations);
   WeightRing weights(shared.weights);
@@ -155,26 +117,23 @@ CHAINED_KERNEL(batch_product, 32 * WARPS + 32) {
   const int warp = warp_id();
   if (warp == WARPS) return stream(args, weights, activations);
 
-  shared.scratch.table.fill(args.weights, 32 * WARPS);
+  shared.table.fill(args.weights, 32 * WARPS);
   if (CODE == TABLE4) sync_first<32 * WARPS>();
-  await_previous_kernel();
-  if (!SPLIT && warp < OCTETS) shared.scratch.token_scales[threadIdx.x / 4] = token_scale<true, 4>(args.outputs, min(int(threadIdx.x / 4), args.x.rows - 1));
+  // These warps write only after x has come, and so after the previous kernel.
   for (Cursor at(args); !at.done();) {
-    if (!SPLIT) stage_row_scales(args.outputs, at, shared.scratch, warp);
     Sums total = {};
     for (bool more = true; more;) {
       Sums sums = {};
       for (;; at.advance()) {
         const uint8_t *slot = weights.begin_read(), *boxes = activations.begin_read();
-        if (warp * TILES < at.tiles) multiply(sums, slot, boxes, shared.scratch.table, warp);
+        if (warp * TILES < at.tiles) multiply(sums, slot, boxes, shared.table, warp);
         weights.end_read(), activations.end_read();
         if (at.ends_strand()) break;
       }
 #pragma unroll
       for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
       more = !SPLIT && !at.ends_item();
-      if (SPLIT) store_partials(args, at, total, warp);
-      else if (!more) write_outputs(args.outputs, at, total, shared.scratch, warp);
+      if (!more) store(args, at, total, warp);
       at.advance();
     }
   }

@@ -13,10 +13,6 @@
 #define CLUSTER_KERNEL(name, threads, blocks) \
   extern "C" __global__ void __launch_bounds__(threads, 1) __cluster_dims__(blocks, 1, 1) name(const __grid_constant__ Args args)
 
-// For a product of 8 or 9 warps, which must fit beside another.
-#define CHAINED_KERNEL(name, threads) \
-  extern "C" __global__ void __maxnreg__((threads) > 256 ? 96 : 112) name(const __grid_constant__ Args args)
-
 // For a kernel that must fit beside a product, whose 9 warps leave 224 registers a lane in a quarter of the SM.
 #define SMALL_KERNEL(name, threads) \
   extern "C" __global__ void __maxnreg__(224 / (((threads) + 127) / 128) / 8 * 8) name(const __grid_constant__ Args args)

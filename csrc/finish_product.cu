@@ -12,7 +12,7 @@ struct Args {
   int width;
 };
 
-constexpr int SPLITS = 8, ROWS = 4;  // Rows of each thread.
+constexpr int ROWS = SPLITS == 1 ? 8 : 4;  // Of each thread.
 
 SMALL_KERNEL(finish_product, 384) {
   if (RELEASES) release_next_kernel();
@@ -30,10 +30,10 @@ SMALL_KERNEL(finish_product, 384) {
       if (output.live && split < args.splits)
         parts[split] = Run<float, ROWS>::load(args.partials + int64_t(split * outputs.tokens + token) * args.width + output.row);
     output.read_inputs(outputs);
-    if (first_row < stride) scale = token_scale<true>(outputs, token);
+    if (first_row < stride) scale = token_scale(outputs, token);
 #pragma unroll
     for (int i = 0; i < ROWS * SPLITS; i++) sum[i % ROWS] += parts[i / ROWS][i % ROWS];
-    output.write(outputs, sum, output.adapted(outputs, adapter), scale);
+    output.write(outputs, sum, LOW_RANK && output.live ? expand<ROWS>(outputs.low_rank, token, output.row, adapter) : Run<float, ROWS>{}, scale);
     first_row += stride;
     output = Output<ROWS>(outputs, token, first_row + ROWS * lane_id(), true);
   }

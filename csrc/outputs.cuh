@@ -5,8 +5,7 @@
 // EPILOGUE: STORE, STORE_FLOAT: out = y.
 //           SILU, GELU: a tile is 8 gate rows, then their 8 up rows; out = activation(gate) * up.
 //           ADD_NORM: residual += y; out = residual * gain / gain_peak; next_squares[t, tile] = the tile's sum of
-//           residual^2. That is the next product's x and squares, so a norm costs no kernel. A token's squares have room
-//           for whole *fours* of tiles. finish_product writes only each four's sum, as many tokens' are slow to read.
+//           residual^2. That is the next product's x and squares, so a norm costs no kernel.
 //           With `places`, out's columns go where an act-order weight will want them.
 #pragma once
 #include "low_rank.cuh"
@@ -30,33 +29,22 @@ struct Outputs {
   float gain_peak;
 };
 
-__device__ inline int count_fours(int width) { return ceil_div(width, 4 * TILE_ROWS); }
+// A token's squares have room for whole fours of tiles.
+__device__ inline int squares_stride(int width) { return 4 * ceil_div(width, 4 * TILE_ROWS); }
 
-// What a token's sums still lack of its input's norm. A whole warp calls it, LANES lanes for each token. SUMMED squares
-// are from finish_product. The order is always the same: the fours go to 32 totals in turn, which are folded in halves.
-template <bool SUMMED, int LANES = 32> __device__ inline float token_scale(const Outputs& outputs, int token) {
+// What a token's sums still lack of its input's norm. A whole warp calls it.
+__device__ inline float token_scale(const Outputs& outputs, int token) {
   if (!outputs.squares) return 1;
-  constexpr int OWN = 32 / LANES;
-  using Four = Run<float, SUMMED ? 1 : 4>;
-  const int count = count_fours(outputs.norm_width);
-  float totals[OWN] = {};
+  const int count = ceil_div(outputs.norm_width, TILE_ROWS);
+  const float* squares = outputs.squares + token * squares_stride(outputs.norm_width);
+  float total = 0;
 #pragma unroll 1
-  for (int base = lane_id() % LANES; base < count; base += 64) {
-    Four fours[2 * OWN] = {};
+  for (int base = 4 * lane_id(); base < count; base += 256) {
+    const Run<float, 4> fours[2] = {Run<float, 4>::load(squares + base), Run<float, 4>::load(squares + (base + 128 < count ? base + 128 : base))};
 #pragma unroll
-    for (int i = 0; i < 2 * OWN; i++)
-      if (base + LANES * i < count) fours[i] = reinterpret_cast<const Four*>(outputs.squares)[token * count + base + LANES * i];
-#pragma unroll
-    for (int i = 0; i < 2 * OWN; i++) {
-      const auto tile = [&](int j) { return (4 * (base + LANES * i) + j) * TILE_ROWS < outputs.norm_width ? fours[i][j] : 0; };
-      totals[i % OWN] += SUMMED ? fours[i][0] : (tile(0) + tile(1)) + (tile(2) + tile(3));
-    }
+    for (int i = 0; i < 8; i++) total += base + i / 4 * 128 + i % 4 < count ? fours[i / 4][i % 4] : 0;
   }
-#pragma unroll
-  for (int half = 16; half > 0; half /= 2)
-#pragma unroll
-    for (int i = 0; i < most(1, half / LANES); i++) totals[i] += half >= LANES ? totals[i + half / LANES] : __shfl_xor_sync(ALL_LANES, totals[0], half);
-  return __fmul_rn(rsqrtf(fmaf(totals[0], reciprocal_fast(outputs.norm_width), outputs.norm_eps)), outputs.norm_peak);
+  return __fmul_rn(rsqrtf(fmaf(warp_sum(total), reciprocal_fast(outputs.norm_width), outputs.norm_eps)), outputs.norm_peak);
 }
 
 // N consecutive rows of one token. Neighbouring lanes have the rest of the tile.
@@ -64,8 +52,6 @@ template <int N> class Output {
  public:
   uint32_t token, row;
   bool live;
-
-  Output() = default;
 
   // Reads nothing that the previous kernel writes.
   __device__ Output(const Outputs& outputs, uint32_t token, uint32_t row, bool wanted) : token(token), row(row) {
@@ -77,19 +63,8 @@ template <int N> class Output {
     if (EPILOGUE == ADD_NORM) gain = Run<float, N>::load(outputs.gain + row);
   }
 
-  // The same rows of a later token.
-  __device__ Output later(const Outputs& outputs, int tokens) const {
-    Output other = *this;
-    other.token += tokens, other.live &= other.token < outputs.tokens;
-    return other;
-  }
-
   __device__ void read_inputs(const Outputs& outputs) {
     if (live && EPILOGUE == ADD_NORM) residual = Run<Element, N>::load(outputs.residual + token * outputs.out_stride + row);
-  }
-
-  __device__ Run<float, N> adapted(const Outputs& outputs, Adapter adapter) const {
-    return LOW_RANK && live ? expand<N>(outputs.low_rank, token, row, adapter) : Run<float, N>{};
   }
 
   __device__ void write(const Outputs& outputs, Run<float, N> y, const Run<float, N>& adapted, float token_scale) const {
@@ -123,11 +98,10 @@ template <int N> class Output {
     for (int apart = 1; apart < N; apart *= 2)
 #pragma unroll
       for (int i = 0; i < N; i += 2 * apart) squares[i] += squares[i + apart];
-    constexpr int SUMMED_ROWS = N == 1 ? TILE_ROWS : 4 * TILE_ROWS;
-    const float total = warp_sum<1, SUMMED_ROWS / N>(squares[0]);
+    const float total = warp_sum<1, TILE_ROWS / N>(squares[0]);
     if (!live) return;
     sum.store(outputs.residual + token * outputs.out_stride + row);
-    if (row % SUMMED_ROWS == 0) outputs.next_squares[(token * count_fours(outputs.rows) * 4 * TILE_ROWS + row) / SUMMED_ROWS] = total;
+    if (row % TILE_ROWS == 0) outputs.next_squares[token * squares_stride(outputs.rows) + row / TILE_ROWS] = total;
     if (!outputs.places) return scaled.store(out + row);
 #pragma unroll
     for (int i = 0; i < N; i++) out[places[i]] = scaled[i];

@@ -152,7 +152,7 @@ KERNEL(vector_product, THREADS + 32, 2) {
   inputs.begin();
   Elements<8> x[CHUNKS] = {};
   output.read_inputs(args.outputs);
-  if (warp < args.outputs.tokens) scratch.token_scale[warp] = token_scale<false>(args.outputs, warp);
+  if (warp < args.outputs.tokens) scratch.token_scale[warp] = token_scale(args.outputs, warp);
 
   for (int tile = first_tile; tile < end_tile; tile += TILES) {
     const int pass_end = min(end_tile, tile + TILES);

@@ -6,11 +6,9 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from queue import SimpleQueue
 from typing import NoReturn
 
 from llguidance import LLTokenizer
@@ -18,10 +16,11 @@ from msgspec import json
 
 from oarlock.comm.channel import Channel, ChannelClosed
 from oarlock.core.requests import Constraint
+from oarlock.grammar.lane import Job, Lane
 from oarlock.grammar.matcher import Matcher, read_vocabulary
 from oarlock.grammar.messages import Advance, Answer, Open, Setup, ToMaker
 
-_LANE_THREADS = 8
+_SHORT_SECONDS = 1e-4  # After a mask that took longer, the stream's next gets a thread to itself.
 _QUICK_SECONDS, _SLOW_MASKS = 0.002, 8  # After a mask that took longer, so many more go to the slow lane.
 _SWITCH_SECONDS = 1e-4  # Checking a schema is Python, which by default would keep the GIL for 5 ms at a time.
 _STACK_BYTES = 256 << 20  # Grammars are compiled by recursion.
@@ -40,30 +39,6 @@ class _Stream:
     closed: bool = False
 
 
-class _Lane:
-    """Threads that take jobs singly, so that a long one holds up no other, and send their answers in few messages."""
-
-    def __init__(self, send: Callable[[list[Answer]], None]) -> None:
-        self._jobs: SimpleQueue[Callable[[], Answer]] = SimpleQueue()
-        self._answers: list[Answer] = []
-        self._send = send
-        self.put = self._jobs.put
-        for _ in range(_LANE_THREADS):
-            threading.Thread(target=self._work, daemon=True).start()
-
-    def _work(self) -> None:
-        with suppress(ChannelClosed):
-            while True:
-                job = self._jobs.get()
-                self._flush_if_last()  # Or they would wait for this job.
-                self._answers.append(job())
-                self._flush_if_last()
-
-    def _flush_if_last(self) -> None:
-        if self._answers and self._jobs.empty():
-            self._send(self._answers)
-
-
 class Maker:
     def __init__(self, setup: Setup, channel: Channel, masks: mmap.mmap) -> None:
         self._setup = setup
@@ -73,7 +48,7 @@ class Maker:
         self._streams: dict[int, _Stream] = {}
         self._free_rows = list(reversed(range(setup.rows)))
         self._sending, self._closing = threading.Lock(), threading.Lock()
-        self._quick, self._slow, self._compiling = (_Lane(self._send) for _ in range(3))
+        self._quick, self._slow, self._compiling = (Lane(self._send) for _ in range(3))
 
     def run(self) -> NoReturn:
         """Until the channel closes."""
@@ -83,14 +58,10 @@ class Maker:
         while True:
             for message in self._channel.receive(wait=True):
                 if isinstance(message, Advance):
-                    streams = (self._streams[request_id] for request_id in message.tokens)
-                    # A long mask usually follows a long one, and should not be the last to start.
-                    for stream in sorted(streams, key=lambda stream: -stream.last_seconds):
-                        lane = self._slow if stream.slow_masks else self._quick
-                        self._start(lane, stream, [message.tokens[stream.id]])
+                    self._advance(message.tokens)
                 elif isinstance(message, Open):
                     self._streams[message.id] = stream = _Stream(message.id, message.constraint)
-                    self._start(self._compiling, stream, message.output_ids)
+                    self._compiling.put([self._job(stream, message.output_ids)])
                 else:
                     stream = self._streams.pop(message.id)
                     stream.closed = True
@@ -103,9 +74,20 @@ class Maker:
         except ValueError as error:
             raise ValueError(f"this model's tokenizer is not supported: {error}") from error
 
-    def _start(self, lane: _Lane, stream: _Stream, tokens: list[int]) -> None:
+    def _advance(self, tokens: dict[int, int]) -> None:
+        short = []
+        for request_id, token in tokens.items():
+            stream = self._streams[request_id]
+            job = self._job(stream, [token])
+            if stream.slow_masks or stream.last_seconds > _SHORT_SECONDS:
+                (self._slow if stream.slow_masks else self._quick).put([job])
+            else:
+                short.append(job)
+        self._quick.put(short)
+
+    def _job(self, stream: _Stream, tokens: list[int]) -> Job:
         stream.busy = True
-        lane.put(partial(self._answer, stream, tokens))
+        return partial(self._answer, stream, tokens)
 
     def _answer(self, stream: _Stream, tokens: list[int]) -> Answer:
         error = ""

@@ -43,8 +43,8 @@ class Products:
         self._buffers = buffers
 
     def expect(self, matrix: Matrix) -> None:
-        partials = (_STRANDS, VECTOR_TOKENS, round_up(matrix.rows, TILE_ROWS))
-        self._buffers.reserve(Region.WORKSPACE, torch.float32, *partials)
+        splits = _STRANDS if _batch_tiling(self._launcher.gpu, matrix).split else 1
+        self._buffers.reserve(Region.WORKSPACE, torch.float32, splits, VECTOR_TOKENS, round_up(matrix.rows, TILE_ROWS))
         self._buffers.reserve(Region.WORKSPACE, torch.uint8, _SPLIT_BYTES)
 
     def vector(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor, **finish: Any) -> None:
@@ -62,7 +62,10 @@ class Products:
                 "norm_eps": x.norm.eps,
                 "norm_peak": x.norm.peak,
             }
-        (self._few if len(out) <= _FEW_TOKENS else self._batch)(x.values, matrix, defines, outputs)
+        if len(out) <= _FEW_TOKENS:
+            self._few(x.values, matrix, defines, outputs)
+        else:
+            self._finish(self._batch(x.values, matrix), defines, outputs)
 
     def _few(self, x: Tensor, matrix: Matrix, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         gpu = self._launcher.gpu
@@ -78,28 +81,24 @@ class Products:
             columns=matrix.columns,
         )
 
-    def _batch(self, x: Tensor, matrix: Matrix, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
+    def _batch(self, x: Tensor, matrix: Matrix) -> Tensor:
         launcher, octets = self._launcher, 2 if len(x) <= 16 else 4
-        split, warps, tiles, groups = _batch_tiling(launcher.gpu, matrix, defines["EPILOGUE"] == "ADD_NORM")
-        shape = (min(_STRANDS, span_count(matrix)), len(x), round_up(matrix.rows, TILE_ROWS))
-        partials = self._buffers.view(Region.WORKSPACE, torch.float32, *shape) if split else None
-        tiling = {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles}
-        epilogue: dict[str, Any] = {"EPILOGUE": "STORE_FLOAT", "LOW_RANK": 0} if split else defines
+        split, warps, tiles, groups = _batch_tiling(launcher.gpu, matrix)
+        splits = min(_STRANDS, span_count(matrix)) if split else 1
+        partials = self._buffers.view(Region.WORKSPACE, torch.float32, splits, len(x), round_up(matrix.rows, TILE_ROWS))
         launcher.launch(
             "batch_product",
-            decoder_defines(matrix) | tiling | epilogue,
+            decoder_defines(matrix) | {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles},
             (launcher.gpu.sms, 1),
             32 * warps + 32,
             shared_bytes=launcher.gpu.chained_shared_bytes,
             x=launcher.boxed(x, 8 * octets),
             boxes=self._tile_boxes(matrix, ceil_div(matrix.rows, TILE_ROWS * groups)),
             weights=weights_argument(matrix),
-            outputs=outputs,
             partials=partials,
             groups=groups,
         )
-        if partials is not None:
-            self._finish(partials, defines, outputs)
+        return partials
 
     def _tile_boxes(self, matrix: Matrix, tiles: int) -> dict[str, Any]:
         launcher = self._launcher
@@ -115,10 +114,10 @@ class Products:
         splits, tokens, width = partials.shape
         self._launcher.launch_small(
             "finish_product",
-            ceil_div(tokens * ceil_div(width, 128), 12),
+            ceil_div(tokens * ceil_div(width, 256), 12),
             384,
             tokens,
-            defines,
+            defines | {"SPLITS": 1 if splits == 1 else _STRANDS},
             outputs=outputs,
             partials=partials,
             splits=splits,
@@ -178,7 +177,7 @@ class _BatchTiling(NamedTuple):
     groups: int
 
 
-def _batch_tiling(gpu: Gpu, matrix: Matrix, must_split: bool) -> _BatchTiling:
+def _batch_tiling(gpu: Gpu, matrix: Matrix) -> _BatchTiling:
     tiles = ceil_div(matrix.rows, TILE_ROWS)
 
     def spread(split: bool, warps: int, each: int) -> _BatchTiling:
@@ -195,4 +194,4 @@ def _batch_tiling(gpu: Gpu, matrix: Matrix, must_split: bool) -> _BatchTiling:
 
     # Seven warps leave the registers for two tiles' totals as well as their strands.
     choices = [(False, 8, 1), (True, 8, 1), *([(False, 7, 2), (True, 8, 2)] if matrix.tiled else ())]
-    return min((spread(*choice) for choice in choices if choice[0] or not must_split), key=cost)
+    return min((spread(*choice) for choice in choices), key=cost)
