@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from oarlock.core.requests import Request
-from oarlock.scheduler.speculation import Record
+from oarlock.scheduler.speculation import Outcome, Record, Speculator
 from tests.scheduler.simulation import COSTS, Simulation, run_alone
 
 
@@ -40,6 +40,21 @@ def test_guesses_that_all_fail_cost_under_three_percent(streams, overconfident):
     assert 1 <= milliseconds(simulation, 0, streams) / plain < 1.03
     assert milliseconds(simulation, 1, streams) <= plain
     assert milliseconds(simulation, 0, streams) / plain < 1.03  # With all the credit that success has left.
+
+
+@pytest.mark.parametrize("streams", [2, 4, 8])
+def test_a_stream_whose_guesses_all_fail_does_not_pay_for_the_gains_of_others(streams):
+    speculator, records = Speculator(COSTS, forced=False), [Record([7] * 20) for _ in range(streams)]
+    steps = 0
+    for _ in range(300):  # The first stream gets one token from each.
+        choice = speculator.choose(records)
+        steps += choice.steps if choice else 1
+        if choice:
+            rights = [0] + [choice.depth] * (streams - 1)
+            speculator.learn(
+                choice, [Outcome(each, choice.depth, right) for each, right in zip(records, rights, strict=True)]
+            )
+    assert 1 < steps / 300 < 1.03
 
 
 @pytest.mark.parametrize("acceptance", [0.75, 0.85, 0.95])

@@ -17,8 +17,8 @@ from oarlock.scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-# Masks get this long even if the device has nothing left to do, as a CPU never has.
-_LEAST_MASK_SECONDS = 0.001
+# A step's masks get this long even if the device has nothing left to do, since the last in line need not be slow.
+_LEAST_SECONDS, _SECONDS_A_MASK = 0.001, 50e-6
 
 
 @dataclass(slots=True)
@@ -39,7 +39,7 @@ class Guide:
         self._guided: dict[int, _Guided] = {}
         self._masks: dict[int, Mask] = {}  # In the maker's memory, for the requests that the scheduler has.
         self._errors: list[Output] = []
-        self._advanced_at = 0.0
+        self._patient_until = 0.0
 
     @property
     def idle(self) -> bool:
@@ -79,15 +79,15 @@ class Guide:
             self._replace_maker()
         elif self._maker and tokens:
             self._maker.send(Advance(tokens))
-            self._advanced_at = time.perf_counter()
+            self._patient_until = time.perf_counter() + _LEAST_SECONDS + len(tokens) * _SECONDS_A_MASK
         errors, self._errors = self._errors, []
         return errors
 
     def settle(self) -> None:
         """Ends the step that awaits masks, with those that come before the device would stand idle."""
-        scheduler, patient_until = self._scheduler, self._advanced_at + _LEAST_MASK_SECONDS
+        scheduler = self._scheduler
         self.poll()
-        while scheduler.lacks_masks and (time.perf_counter() < patient_until or not self._runner.starved):
+        while scheduler.lacks_masks and (time.perf_counter() < self._patient_until or not self._runner.starved):
             os.sched_yield()  # A sleep would overshoot by a large part of a step.
             self.poll()
         self._runner.redraw({slot: self._masks[request_id] for slot, request_id in scheduler.settle().items()})

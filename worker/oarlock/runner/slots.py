@@ -40,7 +40,7 @@ class Slots:
             (state.slots, np.array([record], dtype=SLOT)),
             (state.biases, np.array(list(sampling.logit_bias.items()), dtype=BIAS)),
         ):
-            if values.nbytes > part[0].nbytes:
+            if values.nbytes > 4 * part.stride(0):
                 raise ValueError(f"{len(values)} entries of {values.dtype} do not fit in a slot")
             self._uploads.put(part, slot * part.stride(0), values.view(np.int32))
         (self.adapted.discard if admission.adapter == NO_ADAPTER else self.adapted.add)(slot)

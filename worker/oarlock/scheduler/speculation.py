@@ -17,6 +17,7 @@ _SEARCHED_TOKENS = 1 << 15
 _ROUND_MEMORY, _STEP_MEMORY = 0.96, 0.99  # What is left of past evidence after a round, and after a plain step.
 _LEAST_GAIN = 1.05
 # In plain steps. Rounds may lose what earlier ones saved, up to a limit, and a small share of all time.
+# In a batch that also holds for each stream, so that none pays for the others' gains.
 _FIRST_CREDIT, _MOST_CREDIT, _TRIAL_SHARE = 2.0, 4.5, 0.01
 
 
@@ -26,6 +27,7 @@ class Record:
     def __init__(self, tokens: list[int], guessable: bool = True) -> None:
         self.tokens = tokens  # The sequence's own list, which grows.
         self.guessable = guessable
+        self.credit = _FIRST_CREDIT
         self._text = bytearray()
         self._evidence = dict.fromkeys(_DEEPEST, (0.0, 0.0))  # Right guesses, and guesses that were judged.
 
@@ -113,10 +115,12 @@ class Speculator:
         self._costs = costs
         self._forced = forced
         self._proposers = [name for name in _DEEPEST if (costs.lookup if name == "lookup" else costs.guess)]
-        self._credit = _FIRST_CREDIT
+        self.credit = _FIRST_CREDIT
 
     def choose(self, records: Sequence[Record]) -> Choice | None:
-        best, best_gain, most_steps = None, _LEAST_GAIN, math.inf if self._forced else 1 + self._credit
+        payers: list[Record | Speculator] = [self, *records] if len(records) > 1 else [self]
+        best, best_gain = None, _LEAST_GAIN
+        most_steps = math.inf if self._forced else 1 + min(payer.credit for payer in payers)
         for proposer in self._proposers[-1:] if self._forced else self._proposers:
             options = _Options(self._costs, records, proposer)
             for choice, gain in options.of_fixed_depth():
@@ -126,10 +130,9 @@ class Speculator:
                 best = options.open_ended(
                     best, _FORCED_FLOOR if self._forced else options.break_even(best_gain), most_steps
                 )
-        if best:
-            self._credit -= best.steps - 1  # As if every guess will be made, and wrong.
-        else:
-            self._credit = min(self._credit + _TRIAL_SHARE, _MOST_CREDIT)
+        for payer in payers:
+            _earn(payer, 1 - best.steps if best else _TRIAL_SHARE)  # As if every guess will be made, and wrong.
+        if not best:
             for record in records:
                 for proposer in self._proposers:
                     record.learn(proposer, _STEP_MEMORY)
@@ -138,10 +141,16 @@ class Speculator:
     def learn(self, choice: Choice, outcomes: Sequence[Outcome]) -> None:
         saved = sum(outcome.right for outcome in outcomes) / len(outcomes)
         unspent = (choice.depth - max(outcome.made for outcome in outcomes)) * choice.guess_steps
-        self._credit = min(self._credit + saved + unspent, _MOST_CREDIT)
+        _earn(self, saved + unspent)
         for record, made, right in outcomes:
+            if len(outcomes) > 1:
+                _earn(record, right + unspent)
             if record in choice.hopeful:
                 record.learn(choice.round.proposer, _ROUND_MEMORY, right, min(right + 1, made))
+
+
+def _earn(payer: Record | Speculator, steps: float) -> None:
+    payer.credit = min(payer.credit + steps, _MOST_CREDIT)
 
 
 def seconds_for(by_size: dict[int, float], count: int) -> float:
