@@ -93,6 +93,17 @@ def serve(ray_cluster, host):
     return serve
 
 
+@pytest.fixture(
+    params=["reference", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu-native", "gpu-portable"))]
+)
+def target(request):
+    """Where a rank in this process runs its kernels. None is the reference back end."""
+    from tests.kernels.rig import Target
+
+    if request.param != "reference":
+        return Target(False, request.param == "gpu-portable", request.config.cache.mkdir("kernels"))
+
+
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

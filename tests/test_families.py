@@ -3,13 +3,10 @@
 import pytest
 
 from oarlock.core.requests import Request
-from tests.runner import test_runner
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import generate, prompts
 from tests.support.families import FAMILIES, SCALING_THRESHOLD, write_family
 from tests.support.logprobs import assert_logprobs_agree
-
-target = test_runner.target
 
 
 def check_generation(model, prompt, token_ids, logprobs, exact):

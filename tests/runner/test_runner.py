@@ -11,7 +11,6 @@ from oarlock.core.plan import Admission, PageGrant, Row, StepPlan
 from oarlock.core.requests import Request, Sampling
 from oarlock.formats.decode_copies import make_copy
 from oarlock.formats.low_rank import LowRankWeight
-from tests.kernels.rig import Target
 from tests.runner.harness import LocalRank
 from tests.support.checkpoints import quantize_to_gptq, write_tiny_llama
 from tests.support.logprobs import assert_close_to, assert_logprobs_agree, logprobs_of
@@ -30,18 +29,6 @@ ODD = {
     "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
 }
 WITH_LOGPROBS = Sampling(temperature=1, seed=5, logprobs=0)
-
-
-@pytest.fixture(
-    params=[
-        "reference",
-        pytest.param("gpu-native", marks=pytest.mark.gpu),
-        pytest.param("gpu-portable", marks=pytest.mark.gpu),
-    ]
-)
-def target(request):
-    if request.param != "reference":
-        return Target(False, request.param == "gpu-portable", request.config.cache.mkdir("kernels"))
 
 
 @pytest.fixture(scope="module", params=["bf16", "odd-fp16", "int4", "mixed"])

@@ -29,7 +29,6 @@ _SAMPLINGS: dict[str, GenerateOptions] = {
     "top-p": {**_GREEDY, "temperature": 0.7, "top_p": 0.9},
     "penalties": {**_GREEDY, "repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5},
     "logprobs": {**_GREEDY, "logprobs": 5},
-    "six tokens": {**_RANDOM, "logit_bias": dict.fromkeys(range(6), 100.0)},  # They repeat, and so mislead lookup.
     "unconstrained": _RANDOM,
     "JSON schema": {**_RANDOM, "json_schema": _CREW, "ignore_eos": False},
 }
@@ -62,7 +61,7 @@ def all_cases(streams: Sequence[int], contexts: Sequence[int]) -> list[Case]:
     return [
         *(Case("step", count) for count in streams),
         *(Case("context", prompt_tokens=context) for context in contexts),
-        *(Case("sampling", sampling=name) for name in ("top-p", "penalties", "logprobs", "six tokens")),
+        *(Case("sampling", sampling=name) for name in ("top-p", "penalties", "logprobs")),
         Case("first-token", new_tokens=1),
         Case("first-token", prompt_tokens=2048, new_tokens=1),
         Case("throughput", streams=256, prompt_tokens=512, new_tokens=256),

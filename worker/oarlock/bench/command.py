@@ -125,17 +125,15 @@ async def _time_cases(
             if length > info.max_context or (case.is_step and case.streams * length > info.kv_tokens):
                 print(f"{model:<18} {case.name:<60} does not fit")
                 continue
-            guesses_before, right_before = await _guesses(client)
-            for detail, value, unit in await timer.measure(case):
-                bandwidth = (info.step_bytes + _kv_bytes(spec, case)) / value / 1e9 if case.is_step else None
+            before = await _guesses(client)
+            readings = await timer.measure(case)
+            guesses, right = (now - then for now, then in zip(await _guesses(client), before, strict=True))
+            plain_steps = case.is_step and not guesses
+            for detail, value, unit in readings:
+                bandwidth = (info.step_bytes + _kv_bytes(spec, case)) / value / 1e9 if plain_steps else None
                 report.add(Figure(model, ", ".join(filter(None, (case.name, detail))), value, unit, bandwidth))
-            guesses, right = await _guesses(client)
-            if guesses := guesses - guesses_before:
-                report.add(
-                    Figure(
-                        model, f"{case.name}, right of {guesses} guesses", 100 * (right - right_before) / guesses, "%"
-                    )
-                )
+            if guesses:
+                report.add(Figure(model, f"{case.name}, right of {guesses} guesses", 100 * right / guesses, "%"))
 
 
 async def _guesses(client: AsyncClient) -> tuple[int, int]:

@@ -21,6 +21,7 @@ from oarlock.grammar.matcher import Matcher, read_vocabulary
 from oarlock.grammar.messages import Advance, Answer, Open, Setup, ToMaker
 
 _SHORT_SECONDS = 1e-4  # After a mask that took longer, the stream's next gets a thread to itself.
+_SHORT_THREADS = 2  # The others share so many. More would spend their time passing the GIL around.
 _QUICK_SECONDS, _SLOW_MASKS = 0.002, 8  # After a mask that took longer, so many more go to the slow lane.
 _SWITCH_SECONDS = 1e-4  # Checking a schema is Python, which by default would keep the GIL for 5 ms at a time.
 _STACK_BYTES = 256 << 20  # Grammars are compiled by recursion.
@@ -83,7 +84,8 @@ class Maker:
                 (self._slow if stream.slow_masks else self._quick).put([job])
             else:
                 short.append(job)
-        self._quick.put(short)
+        for first in range(_SHORT_THREADS):
+            self._quick.put(short[first::_SHORT_THREADS])
 
     def _job(self, stream: _Stream, tokens: list[int]) -> Job:
         stream.busy = True

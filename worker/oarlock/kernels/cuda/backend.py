@@ -16,6 +16,7 @@ from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda import packing
 from oarlock.kernels.cuda.adapters import Adapters
 from oarlock.kernels.cuda.attention import PagedAttention
+from oarlock.kernels.cuda.inputs import Inputs
 from oarlock.kernels.cuda.launcher import Launcher
 from oarlock.kernels.cuda.library import LibraryProducts
 from oarlock.kernels.cuda.peers import Peers
@@ -59,6 +60,7 @@ class CudaBackend:
         self.kernels = frozenset(kernel for kernel in ProductKernel if usable.get(kernel, True))
         self._launcher = launcher
         self._buffers = buffers
+        self._inputs = Inputs(launcher, buffers)
         self._products = Products(launcher, buffers)
         self._library = LibraryProducts(launcher, buffers)
         self._adapters = Adapters(launcher, buffers, state)
@@ -81,12 +83,10 @@ class CudaBackend:
         self._peers, self.peer_tokens = peers, VECTOR_TOKENS
 
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
-        matrix, reserve = packing.pack(weight, bias, self.dtype), self._buffers.reserve
-        reserve(Region.SQUARES, torch.float32, VECTOR_TOKENS, _squares(matrix.columns))
-        if matrix.order is not None:
-            reserve(Region.INPUT, self.dtype, tokens, matrix.columns)
+        matrix = packing.pack(weight, bias, self.dtype)
+        self._buffers.reserve(Region.SQUARES, torch.float32, VECTOR_TOKENS, _squares(matrix.columns))
+        self._inputs.expect(matrix, tokens)
         if matrix.activations:
-            reserve(Region.INPUT, torch.uint8, tokens, matrix.columns + 4 * ceil_div(matrix.columns, 128))
             self._library.expect_fp8(matrix, tokens)
         self._products.expect(matrix)
         if matrix.packed and ProductKernel.MATRIX not in self.kernels:
@@ -183,7 +183,7 @@ class CudaBackend:
         if len(out) > VECTOR_TOKENS:
             delta, partials = self._buffers.view(Region.DELTA, self.dtype, *out.shape), None
             if product.kernel.is_matrix and product.low_rank is None:
-                operand = self._operand(self._in_order(x, product.matrix), product)
+                operand = self._inputs.rounded(self._inputs.in_order(x, product.matrix), product)
                 partials = self._products.matrix_or_partials(operand, product.matrix, "STORE", delta)
             else:
                 self.product(x, product, delta)
@@ -195,62 +195,18 @@ class CudaBackend:
 
     def _multiply(self, x: Activations, product: Product, epilogue: str, out: Tensor, **add_norm: Any) -> None:
         matrix, kernel, low_rank = product
-        x = self._in_order(x, matrix)
+        x = self._inputs.in_order(x, matrix)
         fused = self._adapters.shrink(x.values, low_rank) if low_rank and len(out) <= VECTOR_TOKENS else None
         if kernel is ProductKernel.VECTOR:
             self._products.vector(x, matrix, epilogue, out, low_rank=fused, **add_norm)
         elif kernel.is_matrix:
-            self._products.matrix(self._operand(x, product), matrix, epilogue, out)
+            self._products.matrix(self._inputs.rounded(x, product), matrix, epilogue, out)
         elif kernel is ProductKernel.FP8:
-            self._library.fp8(self._operand(x, product), matrix, out)
+            self._library.fp8(self._inputs.rounded(x, product), matrix, out)
         else:
             self._library.elements(x.values, matrix, out)
         if low_rank and not fused:
             self._adapters.add(x.values, low_rank, out)
-
-    def _operand(self, x: Activations, product: Product) -> Activations:
-        """Rounded to FP8, if the kernel wants that."""
-        if not product.kernel.rounds_activations:
-            return x
-        rule = product.matrix.activations
-        assert rule is not None
-        (tokens, columns), by_group = x.values.shape, rule.scaling == "group"
-        space = self._buffers.view(
-            Region.INPUT, torch.uint8, tokens * (columns + 4 * (columns // 128 if by_group else 1))
-        )
-        codes = space[: tokens * columns].view(torch.float8_e4m3fn).view(tokens, columns)
-        scales = space[tokens * columns :].view(torch.float32)
-        self._launcher.launch(
-            "quantize_rows",
-            {"BY_GROUP": int(by_group), "PIECES": ceil_div(columns, 256 * PIECE)},
-            (tokens, 1),
-            256,
-            x=x.values,
-            codes=codes,
-            scales=scales,
-            columns=columns,
-            fixed_scale=rule.scale if rule.scaling == "static" else 0,
-        )
-        return Activations(codes, scales=scales.view(-1, tokens) if by_group else scales)
-
-    def _in_order(self, x: Activations, matrix: Matrix) -> Activations:
-        if (order := matrix.order) is None or x.ordered:
-            return x
-        tokens, pieces = len(x.values), len(order) // PIECE
-        out = self._buffers.view(Region.INPUT, self.dtype, tokens, len(order))
-        self._launcher.launch_small(
-            "reorder_columns",
-            ceil_div(tokens * pieces, 256),
-            256,
-            tokens,
-            x=x.values,
-            order=order,
-            out=out,
-            tokens=tokens,
-            pieces=pieces,
-            x_stride=x.values.stride(0),
-        )
-        return x._replace(values=out, ordered=True)
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
         tokens, pieces, _ = gate.shape
