@@ -101,7 +101,8 @@ def target(request):
     from tests.kernels.rig import Target
 
     if request.param != "reference":
-        return Target(False, request.param == "gpu-portable", request.config.cache.mkdir("kernels"))
+        emulated, portable = request.param == "emulated", request.param == "gpu-portable"
+        return Target(emulated, portable, request.config.cache.mkdir("kernels"))
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from oarlock.core.requests import Constraint, Request
 from oarlock.runner.runner import STEPS_IN_FLIGHT
-from tests.runner.test_speculation import SAMPLINGS, start, target  # noqa: F401
+from tests.runner.test_speculation import SAMPLINGS, start, with_the_emulator_too
 from tests.support.checkpoints import write_tiny_llama
 
 
@@ -36,7 +36,8 @@ def run(rank, requests, is_late):
     return list(tokens.values())
 
 
-def test_neither_late_masks_nor_speculation_change_a_token(tmp_path, target):  # noqa: F811
+@with_the_emulator_too
+def test_neither_late_masks_nor_speculation_change_a_token(tmp_path, target):
     folder, pick = write_tiny_llama(tmp_path), random.Random(0)
     free = Request(9, list(range(20)), 24, SAMPLINGS[0])
     constrained = [

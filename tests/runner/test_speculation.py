@@ -6,7 +6,6 @@ from safetensors.torch import load_file, save_file
 
 from oarlock.core.requests import Request, Sampling
 from oarlock.formats.low_rank import LowRankWeight
-from tests.kernels.rig import Target
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import prompts
 from tests.support.checkpoints import write_tiny_llama
@@ -19,20 +18,16 @@ SAMPLINGS = [
 ]
 SMALL_STEPS = {"step_tokens": 32, "pages": 48}  # So that a prompt too has the same bits in any company.
 
-
-@pytest.fixture(
-    params=[
+pytestmark = with_the_emulator_too = pytest.mark.parametrize(
+    "target",
+    [
         "reference",
         pytest.param("gpu-native", marks=pytest.mark.gpu),
         pytest.param("gpu-portable", marks=pytest.mark.gpu),
         pytest.param("emulated", marks=pytest.mark.full),
-    ]
+    ],
+    indirect=True,
 )
-def target(request):
-    if request.param != "reference":
-        return Target(
-            request.param == "emulated", request.param == "gpu-portable", request.config.cache.mkdir("kernels")
-        )
 
 
 def start(folder, target, adapter=None, **settings):

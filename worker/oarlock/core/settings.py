@@ -79,6 +79,11 @@ class Settings(Struct, frozen=True, kw_only=True):
         """Zero where no adapter can ever be loaded, so that no memory is spent on them."""
         return self.max_adapters if self.lora or self.lora_folder else 0
 
+    @property
+    def most_requests(self) -> int:
+        """Running and waiting, on the whole server. One replica may be given all of them."""
+        return self.replicas * self.max_streams + self.max_queue
+
 
 class StoreSocket(Struct, frozen=True):
     """Where rank 0 listens for the others to find each other, on a cluster whose hosts share no private folder."""

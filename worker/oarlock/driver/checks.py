@@ -21,9 +21,13 @@ def check_count(field: str, values: Sized, limit: int) -> None:
         raise InvalidArgument(f"{field} has {len(values)} entries; the limit is {limit}")
 
 
+def check_characters(field: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise InvalidArgument(f"{field} has {count} characters; the limit is {limit}")
+
+
 def check_id(field: str, text: str) -> None:
-    if len(text) > limits.MAX_ID_CHARACTERS:
-        raise InvalidArgument(f"{field} has {len(text)} characters; the limit is {limits.MAX_ID_CHARACTERS}")
+    check_characters(field, len(text), limits.MAX_ID_CHARACTERS)
 
 
 def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:

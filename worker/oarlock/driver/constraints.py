@@ -6,6 +6,7 @@ from typing import get_args
 from oarlock.api import generation_pb2 as pb
 from oarlock.api.limits import MAX_CONSTRAINT_CHARACTERS
 from oarlock.core.requests import Constraint, ConstraintKind
+from oarlock.driver.checks import check_characters
 from oarlock.driver.errors import InvalidArgument
 from oarlock.driver.model import ServedModel
 
@@ -32,6 +33,5 @@ def read_constraint(message: pb.GenerateRequest, model: ServedModel) -> Constrai
     if kind == "choices" and not message.choices.texts:
         raise InvalidArgument("choices is empty")
     text = json.dumps(message.choices.texts[:], ensure_ascii=False) if kind == "choices" else getattr(message, kind)
-    if len(text) > MAX_CONSTRAINT_CHARACTERS:
-        raise InvalidArgument(f"{kind} has {len(text)} characters; the limit is {MAX_CONSTRAINT_CHARACTERS}")
+    check_characters(kind, len(text), MAX_CONSTRAINT_CHARACTERS)
     return Constraint(kind, text)

@@ -13,7 +13,15 @@ from msgspec.structs import replace
 from oarlock.api import generation_pb2 as pb
 from oarlock.api import limits
 from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS, Request, Sampling
-from oarlock.driver.checks import check_count, check_id, check_range, check_sampling, check_stops, check_token_ids
+from oarlock.driver.checks import (
+    check_characters,
+    check_count,
+    check_id,
+    check_range,
+    check_sampling,
+    check_stops,
+    check_token_ids,
+)
 from oarlock.driver.constraints import read_constraint
 from oarlock.driver.errors import CallError, InvalidArgument
 from oarlock.driver.model import ServedModel
@@ -123,8 +131,7 @@ class Intake:
                 raise InvalidArgument("each of messages needs a role")
             characters = sum(len(role) + len(content) for role, content in chat)
             encode = partial(encoder.encode_chat, chat, context, open_reply=isinstance(message, pb.GenerateRequest))
-        if characters > limits.MAX_PROMPT_CHARACTERS:
-            raise InvalidArgument(f"{field} has {characters} characters; the limit is {limits.MAX_PROMPT_CHARACTERS}")
+        check_characters(field, characters, limits.MAX_PROMPT_CHARACTERS)
         threads = self._long_texts if characters > _LONG_TEXT_CHARACTERS else self._short_texts
         return await asyncio.get_running_loop().run_in_executor(threads, encode)
 

@@ -10,7 +10,7 @@ from oarlock.driver.errors import CallError
 
 class Quota:
     def __init__(self, settings: Settings) -> None:
-        self._most = settings.replicas * settings.max_streams + settings.max_queue
+        self._most = settings.most_requests
         self._most_of_one = self._most - settings.max_queue // 4  # So that no client can shut the others out.
         self._held: Counter[int] = Counter()
         self._total = 0

@@ -78,8 +78,7 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
         decoder.spec.long_rope_after,
         Speculator(costs, forced=config.settings.speculation == "always") if costs else None,
     )
-    most_requests = config.settings.max_queue + config.settings.max_streams * config.settings.replicas
-    setup = Setup(config.folder, config.token_limit, config.eos_ids, most_requests)
+    setup = Setup(config.folder, config.token_limit, config.eos_ids, config.settings.most_requests)
     guide = stack.enter_context(closing(Guide(setup, scheduler, runner)))
     upstream.send(ready)
     lead(upstream, followers, scheduler, runner, guide, control)

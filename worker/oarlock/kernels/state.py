@@ -28,7 +28,7 @@ SECOND_GUESSES = 8  # A slot keeps those of so many consecutive positions.
 
 
 class DeviceState:
-    """All of it is 32-bit words of one tensor, so that the host sets any part with one copy and one scatter."""
+    """All of it is 32-bit words of one tensor, so that the host sets any part with one scatter."""
 
     def __init__(self, limits: StepLimits, device: torch.device) -> None:
         slots, pages = limits.slots, ceil_div(limits.max_context, PAGE_TOKENS)

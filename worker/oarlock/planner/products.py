@@ -7,7 +7,7 @@ from oarlock.kernels.state import Purpose, StepShape
 
 _COPY_TOKENS = 128  # Beyond this, arithmetic bounds a product, and a smaller weight saves little.
 # From here, FP8 tensor cores repay the pass that rounds the activations.
-_FP8_TOKENS = {ProductKernel.MATRIX_FP8: 64, ProductKernel.FP8: 160}
+_MATRIX_FP8_TOKENS, _LIBRARY_FP8_TOKENS = 64, 160
 _LIBRARY_TOKENS = 160  # From here, a library's many tile sizes win where we have nothing to fuse and no sum to split.
 _VECTOR_PASSES_TOKENS = 3 * VECTOR_TOKENS  # Without the matrix kernel: beyond this, unpacking for cuBLAS is cheaper.
 
@@ -25,10 +25,10 @@ def choose_kernel(matrix: Matrix, gated: bool, tokens: int, available: Set[Produ
     library_wins = tokens >= _LIBRARY_TOKENS and matrix.rows > matrix.columns and not gated
     if matrix.activations:
         ours = ProductKernel.MATRIX_FP8 in available and matrix.activations.scaling != "group"
-        if ProductKernel.FP8 in available and tokens % 4 == 0 and (library_wins or not ours):
-            if tokens >= _FP8_TOKENS[ProductKernel.FP8]:
-                return ProductKernel.FP8
-        elif ours and tokens >= _FP8_TOKENS[ProductKernel.MATRIX_FP8]:
+        theirs = ProductKernel.FP8 in available and tokens % 4 == 0
+        if theirs and tokens >= _LIBRARY_FP8_TOKENS and (library_wins or not ours):
+            return ProductKernel.FP8
+        if ours and tokens >= _MATRIX_FP8_TOKENS:
             return ProductKernel.MATRIX_FP8
     if ProductKernel.MATRIX in available and (matrix.packed or not library_wins):
         return ProductKernel.MATRIX

@@ -1,4 +1,4 @@
-"""Launches our two product kernels, and picks their tile sizes."""
+"""Launches our product kernels, and picks their tile sizes."""
 
 from typing import Any, NamedTuple
 
