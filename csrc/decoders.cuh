@@ -1,4 +1,4 @@
-// How each weight layout becomes tensor-core operands. kernels/cuda/packing.py writes these layouts.
+// How each weight layout becomes tensor-core operands. kernels/cuda/matmul/packing.py writes these layouts.
 //
 // A *tile* is 16 rows of a weight, a *span* 64 or 128 of its columns, a *chunk* 32 columns of a span. *Strand* s is
 // spans s, s + 8, s + 16 and so on.

@@ -22,7 +22,7 @@ from oarlock.bench.shard import shard_step_milliseconds
 from oarlock.bench.timer import Timer
 from oarlock.client import AsyncClient
 from oarlock.core.settings import Settings
-from oarlock.launch.cluster import joined_ray
+from oarlock.launch.ray.cluster import joined_ray
 
 Row = dict[str, str | int | float]
 

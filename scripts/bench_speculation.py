@@ -10,10 +10,10 @@ from oarlock import Client
 from oarlock.bench.projection import Projector, Tally
 from oarlock.bench.prompts import EDIT, PROMPTS
 from oarlock.bench.server import served
-from oarlock.checkpoint.locate import locate
 from oarlock.core.plan import Costs
 from oarlock.core.requests import Request, Sampling
 from oarlock.driver.tokenizer import TextEncoder
+from oarlock.weights.sources.locate import locate
 
 MAX_TOKENS = 96
 

@@ -28,7 +28,7 @@ def pytest_runtest_setup(item):
 def smol_folder():
     if folder := os.environ.get("OARLOCK_TEST_MODEL"):
         return Path(folder)
-    from oarlock.checkpoint.locate import locate
+    from oarlock.weights.sources.locate import locate
 
     return locate("HuggingFaceTB/SmolLM2-135M-Instruct", None)
 
@@ -71,7 +71,7 @@ def host(background):
 
 @pytest.fixture(scope="session")
 def ray_cluster():
-    from oarlock.launch.cluster import embedded_ray
+    from oarlock.launch.ray.cluster import embedded_ray
 
     with embedded_ray(workers=2) as cluster:
         yield cluster

@@ -6,8 +6,6 @@ from transformers import LlamaForCausalLM
 
 from oarlock.core.errors import OarlockError, StartupError
 from oarlock.core.requests import Request, Sampling
-from tests.checkpoint import writers
-from tests.checkpoint.helpers import K_PROJ, edited_json, edited_tensors, refused
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import generate, prompts
 from tests.support.checkpoints import (
@@ -20,6 +18,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.families import write_family
 from tests.support.logprobs import assert_close_to, assert_logprobs_agree
+from tests.weights import writers
+from tests.weights.helpers import K_PROJ, edited_json, edited_tensors, refused
 
 PROMPT = prompts(60)[0]
 # Half of 896 inputs is 3.5 groups of 128.

@@ -7,8 +7,8 @@ import pytest
 from transformers import LlamaForCausalLM
 
 from oarlock import Client
-from oarlock.checkpoint.quantization import SIDE_FILES, read_quantization
-from oarlock.launch.cluster import find_token
+from oarlock.launch.ray.cluster import find_token
+from oarlock.weights.quantization import SIDE_FILES, read_quantization
 from tests.driver.certificates import write_certificates
 from tests.driver.toy import TEMPLATE, VOCAB_SIZE, write_toy
 from tests.support.adapters import write_adapter

@@ -14,11 +14,11 @@ from transformers import LlamaForCausalLM
 
 from oarlock import AsyncClient
 from oarlock.api import limits
-from tests.checkpoint.helpers import edited_tensors
 from tests.driver.expect import eventually, health, status
 from tests.driver.toy import EOS, PIECES, VOCAB_SIZE, write_toy
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.logprobs import assert_logprobs_agree
+from tests.weights.helpers import edited_tensors
 
 POOL, CONTEXT, HANG_SECONDS = 512, 600, 4
 POISON = VOCAB_SIZE - 1  # Its embedding is NaN. The tokenizer lacks it, so it is never output.

@@ -7,21 +7,21 @@ import pytest
 import torch
 
 from oarlock.bench.shapes import SHAPES
-from oarlock.checkpoint.config import read_spec
 from oarlock.cli import plan
 from oarlock.core.errors import OarlockError
 from oarlock.core.settings import Settings
 from oarlock.engine.preview import choices, empty_decoders, memory_needs
 from oarlock.kernels.buffers import Region
 from oarlock.runner.runner import step_work
-from tests.checkpoint import writers
-from tests.checkpoint.helpers import K_PROJ, edited_json, edited_tensors
+from oarlock.weights.sources.config import read_spec
 from tests.cli.process import oarlock
 from tests.kernels.rig import Target
 from tests.kernels.test_compile import GPUS, Recorder
 from tests.runner.harness import LocalRank
 from tests.support.checkpoints import projections, quantize, write_tiny_llama
 from tests.support.families import write_family
+from tests.weights import writers
+from tests.weights.helpers import K_PROJ, edited_json, edited_tensors
 
 # Llama 3 8B: the parameters of its layers' projections, and of its embedding and head.
 PROJECTIONS, VOCABULARY = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 2 * 128_256 * 4096

@@ -5,9 +5,9 @@ import json
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from oarlock.core.settings import Settings
-from oarlock.core.spec import ModelSpec
 from oarlock.driver.access import Access
 from oarlock.driver.model import read_model
+from oarlock.models.spec import ModelSpec
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 WORDS = ["▁", "▁Hello", "▁world", "aE", "Db", *"abcdeENDHlorw"]

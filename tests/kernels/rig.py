@@ -7,8 +7,8 @@ import torch
 from oarlock.core.plan import StepLimits
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.backend import CudaBackend
-from oarlock.kernels.cuda.gpu import H100, Gpu
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.gpu import H100, Gpu
+from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.reference.backend import ReferenceBackend
 from oarlock.kernels.state import DeviceState
 from tests.kernels.emulator.launcher import EmulatingLauncher

@@ -5,12 +5,12 @@ import torch
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
-from oarlock.core.sharding import HeadShard
-from oarlock.core.spec import AttentionSpec, RopeSpec
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import Heads, KvPages, Qkv
 from oarlock.kernels.state import StepShape
-from oarlock.layers.attention import rope_angles
+from oarlock.models.layers.attention import rope_angles
+from oarlock.models.sharding import HeadShard
+from oarlock.models.spec import AttentionSpec, RopeSpec
 from tests.kernels.rig import Rig
 
 CONTEXT = 2000

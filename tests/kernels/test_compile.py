@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from oarlock.bench.shapes import SHAPES
-from oarlock.checkpoint.config import read_spec
 from oarlock.core.settings import Settings
 from oarlock.engine.preview import empty_decoders
-from oarlock.kernels.cuda.compiler import SOURCES, Compiler
-from oarlock.kernels.cuda.gpu import H100, Gpu
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.compiler import SOURCES, Compiler
+from oarlock.kernels.cuda.runtime.gpu import H100, Gpu
+from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.state import Purpose, StepShape
+from oarlock.weights.sources.config import read_spec
 
 GPUS = {
     "sm_80": Gpu((8, 0), 108, 166_912, hopper=False),

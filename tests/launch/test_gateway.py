@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.requests import Constraint
-from oarlock.grammar.schema import enforceable
+from oarlock.engine.grammar.schema import enforceable
 from tests.cli.process import is_running, serving
 from tests.driver.expect import eventually, http, status
 from tests.driver.stand_in import StandIn, driver_before

@@ -11,14 +11,14 @@ import pytest
 
 from oarlock.core.errors import StartupError
 from oarlock.core.settings import Settings
-from oarlock.launch.cluster import embedded_ray
+from oarlock.launch.ray.cluster import embedded_ray
 from tests.driver.expect import eventually
 
 
 async def try_placements(cluster):
     import ray
 
-    from oarlock.launch import group, placement
+    from oarlock.launch.ray import group, placement
 
     async def place(**settings):
         async with group.RankGroup(Settings(model="", **settings), cluster) as ranks:

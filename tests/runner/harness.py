@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 
-from oarlock.checkpoint.config import read_spec
 from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
-from oarlock.core.sharding import Shard
 from oarlock.engine.loading import add_self_draft, load_decoders
+from oarlock.models.sharding import Shard
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation import Speculator
+from oarlock.weights.sources.config import read_spec
 
 
 class LocalRank:

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from oarlock.checkpoint.source import open_source
 from oarlock.core.plan import Admission, PageGrant, Row, StepPlan
 from oarlock.core.requests import Request, Sampling
-from oarlock.formats.decode_copies import make_copy
-from oarlock.formats.low_rank import LowRankWeight
+from oarlock.weights.formats.decode_copies import make_copy
+from oarlock.weights.formats.lora import LowRankWeight
+from oarlock.weights.sources.source import open_source
 from tests.runner.harness import LocalRank
 from tests.support.checkpoints import quantize_to_gptq, write_tiny_llama
 from tests.support.logprobs import assert_close_to, assert_logprobs_agree, logprobs_of

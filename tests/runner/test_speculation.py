@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from oarlock.core.requests import Request, Sampling
-from oarlock.formats.low_rank import LowRankWeight
+from oarlock.weights.formats.lora import LowRankWeight
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import prompts
 from tests.support.checkpoints import write_tiny_llama

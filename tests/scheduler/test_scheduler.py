@@ -5,7 +5,7 @@ import pytest
 
 from oarlock.core.plan import CONTINUE, Row, StepLimits, StepResult
 from oarlock.core.requests import Request
-from oarlock.scheduler.free_runs import FreeRuns
+from oarlock.scheduler.cache.free_runs import FreeRuns
 from oarlock.scheduler.scheduler import Scheduler
 from tests.scheduler.simulation import POISON, Simulation, run_alone
 

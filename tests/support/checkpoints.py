@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-from tests.checkpoint.writers import gptq
+from tests.weights.writers import gptq
 
 _PRODUCERS_FOLDER = os.environ.get("OARLOCK_TEST_CHECKPOINTS")
 TINY_LLAMA = {

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from shutil import copytree, move
 
-from oarlock.kernels.cuda.compiler import SOURCES
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.compiler import SOURCES
+from oarlock.kernels.cuda.runtime.launcher import Launcher
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]

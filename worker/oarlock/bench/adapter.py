@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from oarlock.checkpoint.names import projection_shapes
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from oarlock.core.spec import ModelSpec
+from oarlock.models.names import projection_shapes
+from oarlock.models.spec import ModelSpec
 
 
 def write_adapter(spec: ModelSpec, rank: int, folder: Path) -> Path:

@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 from torch.multiprocessing.spawn import spawn
 
-from oarlock.checkpoint.config import read_spec
 from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
-from oarlock.core.sharding import Shard
 from oarlock.engine.loading import make_context
 from oarlock.engine.peers import connect_peers, count_disagreements
-from oarlock.kernels.cuda.gpu import Gpu
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.gpu import Gpu
+from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import Change
 from oarlock.launch.transport import transport_environment
+from oarlock.models.sharding import Shard
+from oarlock.weights.sources.config import read_spec
 
 _IN_A_GRAPH = 50
 

@@ -16,12 +16,12 @@ from oarlock.bench.cases import LONG, SHORT, TOKENIZED_KINDS, Case, Kind, all_ca
 from oarlock.bench.server import served
 from oarlock.bench.shapes import SHAPES, write_shape
 from oarlock.bench.timer import Timer
-from oarlock.checkpoint.config import read_spec
-from oarlock.checkpoint.locate import locate, locate_small_files
 from oarlock.client import AsyncClient
 from oarlock.core.errors import OarlockError
 from oarlock.core.settings import RandomFormat
-from oarlock.core.spec import ModelSpec
+from oarlock.models.spec import ModelSpec
+from oarlock.weights.sources.config import read_spec
+from oarlock.weights.sources.locate import locate, locate_small_files
 
 _KINDS = ["start", *get_args(Kind)]
 _TABLE_KINDS = [kind for kind in _KINDS if kind not in ("stall", "load", *TOKENIZED_KINDS)]

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import torch
 
-from oarlock.checkpoint.config import read_spec
 from oarlock.comm.collectives import Collectives
 from oarlock.core.plan import PAGE_TOKENS, UNMADE, Costs, StepPlan, StepResult
 from oarlock.core.requests import Request
 from oarlock.core.settings import Settings
-from oarlock.core.sharding import Shard
 from oarlock.engine.loading import load_decoders
-from oarlock.kernels.cuda.gpu import Gpu
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.gpu import Gpu
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.models.sharding import Shard
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation import Speculator, seconds_for
+from oarlock.weights.sources.config import read_spec
 
 
 @dataclass(slots=True)

@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 
 from oarlock.bench.cases import LONG, SHORT
-from oarlock.checkpoint.config import read_spec
 from oarlock.comm.collectives import Collectives
 from oarlock.core.plan import CONTINUE, PAGE_TOKENS, Admission, PageGrant, Row, StepPlan
 from oarlock.core.requests import Sampling
 from oarlock.core.settings import Settings
-from oarlock.core.sharding import Shard
 from oarlock.engine.loading import load_decoders
-from oarlock.kernels.cuda.gpu import Gpu
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.gpu import Gpu
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.models.sharding import Shard
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
+from oarlock.weights.sources.config import read_spec
 
 _PROMPT_TOKENS = 128
 

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from oarlock.core.errors import OarlockError, StartupError
-from oarlock.launch.cluster import TOKEN_FILE, cluster_host, find_token
+from oarlock.launch.ray.cluster import TOKEN_FILE, cluster_host, find_token
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from oarlock.checkpoint.config import read_spec
-from oarlock.checkpoint.locate import locate_headers
 from oarlock.cli.flags import add_settings, read_settings
-from oarlock.core.draft import check_draft
-from oarlock.core.sharding import check_rank_count
 from oarlock.engine.preview import choices, empty_decoders, memory_needs
-from oarlock.kernels.cuda.gpu import H100
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.gpu import H100
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.models.draft import check_draft
+from oarlock.models.sharding import check_rank_count
+from oarlock.weights.sources.config import read_spec
+from oarlock.weights.sources.locate import locate_headers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

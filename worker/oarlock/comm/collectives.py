@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FileStore, Store
 
-from oarlock.core.sharding import Shard
+from oarlock.models.sharding import Shard
 
 
 class Collectives:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from oarlock.core.errors import StartupError
 from oarlock.core.settings import Settings
-from oarlock.core.spec import ModelSpec
 from oarlock.driver.access import Access
 from oarlock.driver.defaults import Defaults, read_defaults
 from oarlock.driver.tokenizer import TextEncoder
+from oarlock.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,10 +17,10 @@ from oarlock.comm.channel import Channel, ChannelClosed
 from oarlock.core.errors import CheckpointError
 from oarlock.core.messages import PULSE_SECONDS, AdapterPiece, AdapterRead, Pulse, RankStatus, ReadAdapter, ToControl
 from oarlock.core.settings import RankConfig
-from oarlock.core.spec import ModelSpec
+from oarlock.models.spec import ModelSpec
 
 if TYPE_CHECKING:  # Pulses start before torch is imported, so that a hang in that import is seen too.
-    from oarlock.formats.low_rank import Adapter
+    from oarlock.weights.formats.lora import Adapter
 
 
 class Control:
@@ -82,12 +82,12 @@ class Control:
 
     @cached_property
     def _spec(self) -> ModelSpec:
-        from oarlock.checkpoint.config import read_spec
+        from oarlock.weights.sources.config import read_spec
 
         return read_spec(Path(self._config.folder))
 
     def _read_adapter(self, order: ReadAdapter, pieces: list[bytes]) -> str | None:
-        from oarlock.checkpoint.adapter import read_adapter
+        from oarlock.weights.lora import read_adapter
 
         try:
             spec, max_rank = self._spec, self._config.settings.max_lora_rank

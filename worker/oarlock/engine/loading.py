@@ -8,26 +8,26 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
-from oarlock.checkpoint.config import read_spec
-from oarlock.checkpoint.source import open_source
 from oarlock.comm.collectives import Collectives
 from oarlock.core.errors import StartupError
 from oarlock.core.messages import Progress, Ready
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import RankConfig, Settings
-from oarlock.core.spec import ModelSpec
+from oarlock.engine.memory import pool_pages, spare_bytes, step_limits, wants_self_draft
 from oarlock.engine.peers import connect_peers
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda.backend import CudaBackend, check_supported
-from oarlock.kernels.cuda.gpu import Gpu
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.gpu import Gpu
+from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.reference.backend import ReferenceBackend
 from oarlock.kernels.state import DeviceState
-from oarlock.layers.context import RankContext
 from oarlock.models.builder import build_decoder
 from oarlock.models.decoder import Decoder
-from oarlock.planner.memory import pool_pages, spare_bytes, step_limits, wants_self_draft
+from oarlock.models.layers.context import RankContext
+from oarlock.models.spec import ModelSpec
 from oarlock.runner.runner import Runner
+from oarlock.weights.sources.config import read_spec
+from oarlock.weights.sources.source import open_source
 
 
 def make_context(

@@ -8,7 +8,7 @@ from oarlock.core.messages import Cancel, DropAdapter, Outputs
 from oarlock.core.plan import StepPlan
 from oarlock.core.requests import Request
 from oarlock.engine.control import Control
-from oarlock.engine.guide import Guide
+from oarlock.engine.grammar.manager import Guide
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
 

@@ -8,7 +8,7 @@ from oarlock.core.errors import StartupError
 from oarlock.kernels.cuda.backend import CudaBackend
 from oarlock.kernels.cuda.peers import Peers
 from oarlock.kernels.operands import VECTOR_TOKENS, Change
-from oarlock.layers.context import RankContext
+from oarlock.models.layers.context import RankContext
 
 _PATIENCE = 4  # Times --hang-seconds, so that the driver is the first to give up.
 _START_UP_CHECKS = 4

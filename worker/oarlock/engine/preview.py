@@ -8,15 +8,15 @@ import torch
 
 from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
-from oarlock.core.sharding import Shard
 from oarlock.engine.loading import add_self_draft, load_decoders
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.engine.memory import GPU_RESERVE_BYTES
+from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import Matrix
 from oarlock.kernels.state import StepShape
-from oarlock.layers.projection import Projection
 from oarlock.models.decoder import Decoder
-from oarlock.planner.memory import GPU_RESERVE_BYTES
-from oarlock.runner.layout import step_shapes
+from oarlock.models.layers.projection import Projection
+from oarlock.models.sharding import Shard
+from oarlock.runner.batch import step_shapes
 
 _H100_BYTES = 85 * 10**9
 

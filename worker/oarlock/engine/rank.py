@@ -14,13 +14,13 @@ from oarlock.core.errors import StartupError
 from oarlock.core.messages import Progress, ToReplica
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import RankConfig
-from oarlock.core.sharding import Shard
-from oarlock.core.spec import ModelSpec
 from oarlock.engine.control import Control
-from oarlock.engine.guide import Guide
+from oarlock.engine.grammar.manager import Guide
+from oarlock.engine.grammar.messages import Setup
 from oarlock.engine.loading import load_model, start_runner
 from oarlock.engine.loop import ToFollower, follow, lead
-from oarlock.grammar.messages import Setup
+from oarlock.models.sharding import Shard
+from oarlock.models.spec import ModelSpec
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation import Speculator
 

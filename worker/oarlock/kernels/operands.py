@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from oarlock.core.sharding import HeadShard
-from oarlock.core.spec import AttentionSpec
-from oarlock.formats.quantized import Fp8Activations
+from oarlock.models.sharding import HeadShard
+from oarlock.models.spec import AttentionSpec
+from oarlock.weights.formats.quantized import Fp8Activations
 
 PIECE = 8  # Elements that a thread moves at once. Activations are padded to a multiple of it.
 VECTOR_TOKENS = 32  # The most that the vector product takes at once, and so how far batch invariance reaches.

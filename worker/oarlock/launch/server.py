@@ -13,18 +13,18 @@ from pathlib import Path
 import uvloop
 from msgspec.structs import replace
 
-from oarlock.checkpoint.config import read_spec
-from oarlock.checkpoint.locate import locate
-from oarlock.core.draft import check_draft
 from oarlock.core.errors import StartupError
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Settings
-from oarlock.core.sharding import check_rank_count
 from oarlock.core.tasks import race
 from oarlock.driver.access import Access
 from oarlock.driver.model import ServedModel, read_model
 from oarlock.driver.server import open_driver
-from oarlock.launch.cluster import Cluster, embedded_ray, joined_ray
+from oarlock.launch.ray.cluster import Cluster, embedded_ray, joined_ray
+from oarlock.models.draft import check_draft
+from oarlock.models.sharding import check_rank_count
+from oarlock.weights.sources.config import read_spec
+from oarlock.weights.sources.locate import locate
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from oarlock.driver.fleet import Fleet, Post
 from oarlock.driver.model import ServedModel
 from oarlock.driver.replica import Replica
 from oarlock.driver.watchdog import Hang
-from oarlock.launch.cluster import Cluster
-from oarlock.launch.group import RankGroup
 from oarlock.launch.progress import ProgressBars
+from oarlock.launch.ray.cluster import Cluster
+from oarlock.launch.ray.group import RankGroup
 
 log = logging.getLogger(__name__)
 

@@ -6,21 +6,21 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from oarlock.checkpoint.names import EMBEDDING, HEAD
-from oarlock.checkpoint.source import WeightSource
-from oarlock.core.spec import LayerInputSpec, ModelSpec
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import Heads, Norm
-from oarlock.layers.attention import Attention, rope_angles
-from oarlock.layers.block import Block
-from oarlock.layers.context import RankContext
-from oarlock.layers.kv_pool import KvPool
-from oarlock.layers.layer_inputs import LayerInputMixer, LayerInputs
-from oarlock.layers.mlp import Mlp
-from oarlock.layers.parallel import Joining
-from oarlock.layers.projection import Linear
-from oarlock.layers.vocabulary import Embedding, Head
 from oarlock.models.decoder import Decoder
+from oarlock.models.layers.attention import Attention, rope_angles
+from oarlock.models.layers.block import Block
+from oarlock.models.layers.context import RankContext
+from oarlock.models.layers.kv_cache import KvPool
+from oarlock.models.layers.layer_inputs import LayerInputMixer, LayerInputs
+from oarlock.models.layers.mlp import Mlp
+from oarlock.models.layers.parallel import Joining
+from oarlock.models.layers.projection import Linear
+from oarlock.models.layers.vocabulary import Embedding, Head
+from oarlock.models.names import EMBEDDING, HEAD
+from oarlock.models.spec import LayerInputSpec, ModelSpec
+from oarlock.weights.sources.source import WeightSource
 
 
 def build_decoder(

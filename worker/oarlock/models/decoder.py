@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from oarlock.core.spec import ModelSpec
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import Activations, Norm
 from oarlock.kernels.state import Purpose, StepShape
-from oarlock.layers.block import Block
-from oarlock.layers.context import RankContext
-from oarlock.layers.kv_pool import KvPool
-from oarlock.layers.layer_inputs import LayerInputs
-from oarlock.layers.projection import Projection
-from oarlock.layers.vocabulary import Embedding, Head
+from oarlock.models.layers.block import Block
+from oarlock.models.layers.context import RankContext
+from oarlock.models.layers.kv_cache import KvPool
+from oarlock.models.layers.layer_inputs import LayerInputs
+from oarlock.models.layers.projection import Projection
+from oarlock.models.layers.vocabulary import Embedding, Head
+from oarlock.models.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from oarlock.core.plan import ROUND_ROWS, ProposerName
 from oarlock.kernels.operands import VECTOR_TOKENS
 from oarlock.kernels.state import Purpose, StepShape
 from oarlock.models.decoder import Decoder
-from oarlock.runner.layout import padded, step_shapes
+from oarlock.runner.batch import padded, step_shapes
 
 Work = dict[Hashable, Callable[[], None]]  # All that may be launched, each to become a graph.
 

@@ -8,15 +8,15 @@ from functools import partial
 import torch
 
 from oarlock.core.plan import ROUND_ROWS, Costs, Round, Row, StepPlan, StepResult
-from oarlock.formats.low_rank import Adapter
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
-from oarlock.runner.layout import VERIFY_SIZES, Arranger, Layout, logit_sizes, step_shapes
+from oarlock.runner.batch import VERIFY_SIZES, Arranger, Layout, logit_sizes, step_shapes
 from oarlock.runner.proposers import Work, make_proposers, stops_early
-from oarlock.runner.redraws import Mask, Redraws
+from oarlock.runner.resample import Mask, Redraws
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
+from oarlock.weights.formats.lora import Adapter
 
 STEPS_IN_FLIGHT = 2
 

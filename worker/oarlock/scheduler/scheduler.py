@@ -29,7 +29,7 @@ from oarlock.core.plan import (
 from oarlock.core.requests import Output, Request
 from oarlock.scheduler.adapter_slots import AdapterSlots
 from oarlock.scheduler.budget import PrefillBudget
-from oarlock.scheduler.pages import PagePool
+from oarlock.scheduler.cache.pages import PagePool
 from oarlock.scheduler.queue import FairQueue
 from oarlock.scheduler.sequence import NO_SLOT, Sequence, page_count
 from oarlock.scheduler.speculation import Choice, Outcome, Speculator

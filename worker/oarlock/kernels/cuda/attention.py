@@ -9,7 +9,7 @@ from torch import Tensor
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.kernels.buffers import Buffers, Region
-from oarlock.kernels.cuda.launcher import Launcher
+from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import VECTOR_TOKENS, Activations, Heads, KvPages, Qkv
 from oarlock.kernels.state import DeviceState, StepShape
 

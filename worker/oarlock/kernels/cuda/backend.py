@@ -9,22 +9,22 @@ from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import CheckpointError
-from oarlock.core.spec import Activation, ModelSpec
-from oarlock.formats.corrected import CorrectedWeight
-from oarlock.formats.weight import Weight
 from oarlock.kernels.buffers import Buffers, Region
-from oarlock.kernels.cuda import packing
-from oarlock.kernels.cuda.adapters import Adapters
 from oarlock.kernels.cuda.attention import PagedAttention
-from oarlock.kernels.cuda.inputs import Inputs
-from oarlock.kernels.cuda.launcher import Launcher
-from oarlock.kernels.cuda.library import LibraryProducts
+from oarlock.kernels.cuda.matmul import packing
+from oarlock.kernels.cuda.matmul.cublas import LibraryProducts
+from oarlock.kernels.cuda.matmul.inputs import Inputs
+from oarlock.kernels.cuda.matmul.launch import Products, decoder_defines, weights_argument
+from oarlock.kernels.cuda.matmul.lora import Adapters
 from oarlock.kernels.cuda.peers import Peers
-from oarlock.kernels.cuda.products import Products, decoder_defines, weights_argument
-from oarlock.kernels.cuda.rounds import Rounds
-from oarlock.kernels.cuda.sampler import MAX_VOCAB_SIZE, Sampler
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.kernels.cuda.sampling import MAX_VOCAB_SIZE, Sampler
+from oarlock.kernels.cuda.speculation import Rounds
 from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Change, Matrix, Norm, Product, ProductKernel
 from oarlock.kernels.state import DeviceState, StepShape
+from oarlock.models.spec import Activation, ModelSpec
+from oarlock.weights.formats.corrected import CorrectedWeight
+from oarlock.weights.formats.weight import Weight
 
 _MAX_HEAD_DIM = 512
 

@@ -10,7 +10,7 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from oarlock.kernels.cuda.driver import call
+from oarlock.kernels.cuda.runtime.driver import call
 from oarlock.kernels.operands import PIECE, VECTOR_TOKENS
 
 _LETTER_BYTES = 32

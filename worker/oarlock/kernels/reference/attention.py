@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from oarlock.core.plan import PAGE_TOKENS
-from oarlock.formats.codes import to_e4m3
 from oarlock.kernels.operands import Heads, KvPages, Qkv
 from oarlock.kernels.state import ANGLE_ROW, ASIDE, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
+from oarlock.weights.formats.codes import to_e4m3
 
 _QUERIES_AT_ONCE = 256  # Bounds the memory that scores take.
 

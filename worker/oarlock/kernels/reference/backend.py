@@ -7,11 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from oarlock.core.arithmetic import round_up
-from oarlock.core.spec import Activation
-from oarlock.formats.codes import E4M3_MAX, to_e4m3
-from oarlock.formats.corrected import CorrectedWeight
-from oarlock.formats.quantized import Fp8Activations, QuantizedWeight
-from oarlock.formats.weight import Weight
 from oarlock.kernels.operands import (
     PIECE,
     Activations,
@@ -24,10 +19,15 @@ from oarlock.kernels.operands import (
     ProductKernel,
     Qkv,
 )
-from oarlock.kernels.reference import doubt, steps
+from oarlock.kernels.reference import rejection, steps
 from oarlock.kernels.reference.attention import attend, rms_norm
 from oarlock.kernels.reference.sampling import adopt_row, elect_row, nominate_row, sample_row
 from oarlock.kernels.state import ADAPTER, ID, DeviceState, Masks, Purpose, StepShape
+from oarlock.models.spec import Activation
+from oarlock.weights.formats.codes import E4M3_MAX, to_e4m3
+from oarlock.weights.formats.corrected import CorrectedWeight
+from oarlock.weights.formats.quantized import Fp8Activations, QuantizedWeight
+from oarlock.weights.formats.weight import Weight
 
 
 class ReferenceBackend:
@@ -74,7 +74,7 @@ class ReferenceBackend:
 
     def repeat_guess(self, guess: Callable[[], None]) -> None:
         guess()
-        while doubt.is_confident(self.state):
+        while rejection.is_confident(self.state):
             guess()
 
     def accept(self) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from oarlock.core.plan import DROPPED, LONGEST_MATCH, NO_ADAPTER, UNMADE
 from oarlock.kernels.operands import KvPages
-from oarlock.kernels.reference import doubt
+from oarlock.kernels.reference import rejection
 from oarlock.kernels.reference.attention import pool_indices
 from oarlock.kernels.state import (
     ASIDE,
@@ -42,7 +42,7 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
         offsets = torch.arange(count)
         aside = offsets > (guesses if shape.purpose is Purpose.VERIFY else count)
         positions, settings = start + offsets, state.slots[slot].numpy().view(SLOT)[0]
-        least_sure = start + 1 + doubt.gaps(state, slot, start + 1, guesses).argsort(stable=True)
+        least_sure = start + 1 + rejection.gaps(state, slot, start + 1, guesses).argsort(stable=True)
         positions[aside] = least_sure[: int(aside.sum())]
         end = first_token + count
         words = (
@@ -83,7 +83,7 @@ def accept(state: DeviceState, pool: Sequence[KvPages]) -> None:
         made = next((i for i in range(guesses) if tokens[i + 1][ASIDE]), guesses)
         right = next((i for i in range(made) if drawn[i] != tokens[i + 1][ID]), made)
         if state.confidence_floor > 0:
-            doubt.calibrate(state, slot, start + 1, made, right)
+            rejection.calibrate(state, slot, start + 1, made, right)
         for index, token in enumerate(tokens):
             if token[ASIDE] and token[POSITION] == start + right + 1 and token[ID] == drawn[right]:
                 right += 1

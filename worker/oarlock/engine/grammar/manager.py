@@ -1,0 +1,135 @@
+"""Takes constrained requests through rank 0's loop: their tokens go to the mask maker, and its masks to the runner."""
+
+import logging
+import os
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+
+from oarlock.comm.channel import Channel
+from oarlock.core.messages import PULSE_SECONDS
+from oarlock.core.requests import Finish, Output, Request
+from oarlock.engine.grammar.messages import Advance, Answer, Close, Open, Setup
+from oarlock.engine.grammar.process import MakerProcess
+from oarlock.runner.resample import Mask
+from oarlock.runner.runner import Runner
+from oarlock.scheduler.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+# A step's masks get this long even if the device has nothing left to do, since the last in line need not be slow.
+_LEAST_SECONDS, _SECONDS_A_MASK = 0.001, 50e-6
+
+
+@dataclass(slots=True)
+class _Guided:
+    request: Request
+    output_ids: list[int]
+    compiled: bool = False  # By the present maker.
+
+
+class Guide:
+    """The maker starts with the first constrained request, so a server that gets none spends nothing on it."""
+
+    def __init__(self, setup: Setup, scheduler: Scheduler, runner: Runner) -> None:
+        self._setup = setup
+        self._scheduler = scheduler
+        self._runner = runner
+        self._maker: MakerProcess | None = None
+        self._guided: dict[int, _Guided] = {}
+        self._masks: dict[int, Mask] = {}  # In the maker's memory, for the requests that the scheduler has.
+        self._errors: list[Output] = []
+        self._patient_until = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return not (self._guided or self._errors)
+
+    def submit(self, request: Request) -> None:
+        """The scheduler gets it with its first mask, so it holds no slot while its constraint compiles."""
+        if self._maker and not self._guided:  # It may have died while it had no work.
+            self._maker.receive()
+            if self._maker.died:
+                self.close()
+        self._guided[request.id] = guided = _Guided(request, request.output_ids.copy())
+        self._open(guided)
+
+    def cancel(self, request_id: int) -> None:
+        self._masks.pop(request_id, None)
+        if self._guided.pop(request_id, None) and self._maker:
+            self._maker.send(Close(request_id))
+
+    def poll(self) -> None:
+        """Tells the scheduler of the masks that have come."""
+        if self._guided and (maker := self._maker):
+            for answer in maker.receive():
+                if answer.id in self._guided:
+                    self._take(answer, maker.masks[answer.row])
+
+    def advance(self, outputs: list[Output]) -> list[Output]:
+        """Orders the masks that follow a step's outputs. Returns the last outputs of requests that cannot go on."""
+        tokens = {}
+        for output in outputs if self._guided else ():
+            if output.finish:
+                self.cancel(output.id)
+            elif guided := self._guided.get(output.id):
+                [tokens[output.id]] = output.token_ids
+                guided.output_ids += output.token_ids
+        if self._maker and self._maker.died:  # Only here is every drawn token known.
+            self._replace_maker()
+        elif self._maker and tokens:
+            self._maker.send(Advance(tokens))
+            self._patient_until = time.perf_counter() + _LEAST_SECONDS + len(tokens) * _SECONDS_A_MASK
+        errors, self._errors = self._errors, []
+        return errors
+
+    def settle(self) -> None:
+        """Ends the step that awaits masks, with those that come before the device would stand idle."""
+        scheduler = self._scheduler
+        self.poll()
+        while scheduler.lacks_masks and (time.perf_counter() < self._patient_until or not self._runner.starved):
+            os.sched_yield()  # A sleep would overshoot by a large part of a step.
+            self.poll()
+        self._runner.redraw({slot: self._masks[request_id] for slot, request_id in scheduler.settle().items()})
+
+    def wait(self, driver: Channel) -> None:
+        """Until the maker or the driver has something to say, and for less than a pulse."""
+        if self._maker:
+            wait([self._maker.channel.fileno(), driver.fileno()], PULSE_SECONDS / 2)
+
+    def close(self) -> None:
+        if self._maker:
+            self._maker.close()
+            self._maker = None
+
+    def _open(self, guided: _Guided) -> None:
+        request = guided.request
+        assert request.constraint
+        self._maker = self._maker or MakerProcess(self._setup)
+        self._maker.send(Open(request.id, request.constraint, guided.output_ids.copy()))
+
+    def _take(self, answer: Answer, mask: Mask) -> None:
+        if answer.error:
+            return self._end(answer.id, "refused", answer.error)
+        guided = self._guided[answer.id]
+        if answer.id in self._masks:
+            self._scheduler.note_mask(answer.id, ready=True)
+        else:
+            self._scheduler.submit(guided.request)
+        self._masks[answer.id], guided.compiled = mask, True
+
+    def _replace_maker(self) -> None:
+        """Those that it was compiling may have killed it. The others go on from their output so far."""
+        log.warning("The mask maker died, with %d requests open", len(self._guided))
+        self.close()
+        for request_id in [request_id for request_id, guided in self._guided.items() if not guided.compiled]:
+            self._end(request_id, "failed", "the mask maker died while it compiled this request's constraint")
+        for request_id, guided in self._guided.items():
+            guided.compiled = False
+            self._scheduler.note_mask(request_id, ready=False)
+            self._open(guided)
+
+    def _end(self, request_id: int, finish: Finish, error: str) -> None:
+        self._scheduler.cancel(request_id)
+        self.cancel(request_id)
+        self._errors.append(Output(request_id, [], finish=finish, error=error))

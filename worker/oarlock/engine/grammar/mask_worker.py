@@ -1,0 +1,143 @@
+"""The mask maker's process. Apart from rank 0, it cannot take the step loop's GIL or bring the replica down."""
+
+import mmap
+import os
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NoReturn
+
+from llguidance import LLTokenizer
+from msgspec import json
+
+from oarlock.comm.channel import Channel, ChannelClosed
+from oarlock.core.requests import Constraint
+from oarlock.engine.grammar.lane import Job, Lane
+from oarlock.engine.grammar.matcher import Matcher, read_vocabulary
+from oarlock.engine.grammar.messages import Advance, Answer, Open, Setup, ToMaker
+
+_SHORT_SECONDS = 1e-4  # After a mask that took longer, the stream's next gets a thread to itself.
+_SHORT_THREADS = 2  # The others share so many. More would spend their time passing the GIL around.
+_QUICK_SECONDS, _SLOW_MASKS = 0.002, 8  # After a mask that took longer, so many more go to the slow lane.
+_SWITCH_SECONDS = 1e-4  # Checking a schema is Python, which by default would keep the GIL for 5 ms at a time.
+_STACK_BYTES = 256 << 20  # Grammars are compiled by recursion.
+_ERROR_CHARACTERS = 500  # A status must fit in gRPC's metadata.
+
+
+@dataclass(slots=True)
+class _Stream:
+    id: int
+    constraint: Constraint
+    row: int = -1
+    matcher: Matcher | None = None
+    last_seconds: float = 0
+    slow_masks: int = 0
+    busy: bool = False
+    closed: bool = False
+
+
+class Maker:
+    def __init__(self, setup: Setup, channel: Channel, masks: mmap.mmap) -> None:
+        self._setup = setup
+        self._channel = channel
+        self._masks = masks
+        self._row_bytes = setup.row_bytes
+        self._streams: dict[int, _Stream] = {}
+        self._free_rows = list(reversed(range(setup.rows)))
+        self._sending, self._closing = threading.Lock(), threading.Lock()
+        self._quick, self._slow, self._compiling = (Lane(self._send) for _ in range(3))
+
+    def run(self) -> NoReturn:
+        """Until the channel closes."""
+        with suppress(ValueError):  # Each request will then be told the cause.
+            _ = self._vocabulary
+        self._channel.send([])
+        while True:
+            for message in self._channel.receive(wait=True):
+                if isinstance(message, Advance):
+                    self._advance(message.tokens)
+                elif isinstance(message, Open):
+                    self._streams[message.id] = stream = _Stream(message.id, message.constraint)
+                    self._compiling.put([self._job(stream, message.output_ids)])
+                else:
+                    stream = self._streams.pop(message.id)
+                    stream.closed = True
+                    self._release(stream)
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        try:
+            return read_vocabulary(self._setup)
+        except ValueError as error:
+            raise ValueError(f"this model's tokenizer is not supported: {error}") from error
+
+    def _advance(self, tokens: dict[int, int]) -> None:
+        short = []
+        for request_id, token in tokens.items():
+            stream = self._streams[request_id]
+            job = self._job(stream, [token])
+            if stream.slow_masks or stream.last_seconds > _SHORT_SECONDS:
+                (self._slow if stream.slow_masks else self._quick).put([job])
+            else:
+                short.append(job)
+        for first in range(_SHORT_THREADS):
+            self._quick.put(short[first::_SHORT_THREADS])
+
+    def _job(self, stream: _Stream, tokens: list[int]) -> Job:
+        stream.busy = True
+        return partial(self._answer, stream, tokens)
+
+    def _answer(self, stream: _Stream, tokens: list[int]) -> Answer:
+        error = ""
+        try:
+            if not stream.closed:
+                self._make_mask(stream, tokens)
+        except BaseException as cause:  # Rank 0 waits for an answer, even to a panic in llguidance.
+            reason = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
+            error = f"{stream.constraint.kind}: {reason}"[:_ERROR_CHARACTERS].encode(errors="replace").decode()
+        stream.busy = False
+        if stream.closed:
+            self._release(stream)
+        return Answer(stream.id, stream.row, error)
+
+    def _make_mask(self, stream: _Stream, tokens: list[int]) -> None:
+        if stream.matcher is None:
+            stream.matcher = Matcher(self._vocabulary, stream.constraint)
+            stream.row = self._free_rows.pop()
+        began = time.perf_counter()
+        mask, size = stream.matcher.mask_after(tokens), self._row_bytes
+        stream.last_seconds = time.perf_counter() - began
+        stream.slow_masks = _SLOW_MASKS if stream.last_seconds > _QUICK_SECONDS else max(stream.slow_masks - 1, 0)
+        self._masks[stream.row * size : (stream.row + 1) * size] = mask[:size].ljust(size, b"\0")
+
+    def _release(self, stream: _Stream) -> None:
+        """Frees a closed stream's row, once no thread can write to it."""
+        with self._closing:
+            if not stream.busy and stream.row >= 0:
+                self._free_rows.append(stream.row)
+                stream.row = -1
+
+    def _send(self, answers: list[Answer]) -> None:
+        """Empties the list, to which other threads may be adding."""
+        with self._sending:
+            if taken := answers[:]:
+                del answers[: len(taken)]
+                self._channel.send(taken)
+
+
+def main(setup: str, connection: str, memory: str) -> NoReturn:
+    """The last two are descriptors."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.stack_size(_STACK_BYTES)
+    channel = Channel(socket.socket(fileno=int(connection)), ToMaker)
+    with suppress(ChannelClosed):
+        Maker(json.decode(setup, type=Setup), channel, mmap.mmap(int(memory), 0)).run()
+    os._exit(0)  # Threads may be deep in a grammar.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

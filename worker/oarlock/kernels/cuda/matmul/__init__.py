@@ -1,0 +1,1 @@
+"""Matmuls: the weights' layouts, the choice of kernel, and its launch."""

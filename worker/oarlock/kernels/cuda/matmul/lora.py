@@ -1,0 +1,63 @@
+"""The two products of LoRA, for a batch whose tokens have different adapters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.kernels.buffers import Buffers, Region
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.kernels.operands import VECTOR_TOKENS, LowRank
+from oarlock.kernels.state import ADAPTER, DeviceState
+
+
+class Adapters:
+    def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
+        self._launcher = launcher
+        self._buffers = buffers
+        self._state = state
+        self._slots = state.words.new_empty(0)
+        self._foreign = self._slots.bool()  # [tokens, slots]: the token does not have that adapter.
+
+    def expect(self, slots: int, width: int) -> None:
+        tokens = self._state.limits.tokens
+        self._buffers.reserve(Region.SHRUNK, torch.float32, VECTOR_TOKENS, width)
+        self._buffers.reserve(Region.SHRUNK, self._launcher.dtype, tokens, slots, width)
+        self._slots = torch.arange(slots, dtype=torch.int32, device=self._buffers.device)
+        self._foreign = self._slots.new_empty(tokens, slots, dtype=torch.bool)
+
+    def begin_step(self, tokens: int) -> None:
+        if tokens > VECTOR_TOKENS:
+            torch.ne(self._state.tokens[:tokens, ADAPTER, None], self._slots, out=self._foreign[:tokens])
+
+    def shrink(self, x: Tensor, low_rank: LowRank) -> dict[str, Any]:
+        """For a few tokens. Returns the argument with which the vector product does the rest."""
+        (tokens, columns), (rows, _, width) = x.shape, low_rank.up.shape
+        argument = {
+            "down": low_rank.down,
+            "up": low_rank.up,
+            "ranks": low_rank.ranks,
+            "tokens": self._state.tokens,
+            "shrunk": self._buffers.view(Region.SHRUNK, torch.float32, tokens, width),
+            "width": width,
+            "up_stride": low_rank.up.stride(0),
+        }
+        self._launcher.launch_small(
+            "shrink",
+            self._launcher.gpu.sms,
+            512,
+            tokens,
+            low_rank=argument,
+            x=x,
+            tokens=tokens,
+            columns=columns,
+            rows=rows,
+        )
+        return argument
+
+    def add(self, x: Tensor, low_rank: LowRank, out: Tensor) -> None:
+        """For many tokens: every adapter is applied to each, and the others' shares are zeroed half way."""
+        shrunk = self._buffers.view(Region.SHRUNK, x.dtype, len(x), *low_rank.up.shape[1:])
+        torch.mm(x, low_rank.down.flatten(0, 1).T, out=shrunk.flatten(1))
+        shrunk.masked_fill_(self._foreign[: len(x), :, None], 0)
+        out.addmm_(shrunk.flatten(1), low_rank.up.flatten(1).T)

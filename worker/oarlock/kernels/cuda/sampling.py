@@ -1,0 +1,101 @@
+"""Launches the sampling kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.core.arithmetic import ceil_div, round_up
+from oarlock.core.requests import MAX_LOGIT_BIAS
+from oarlock.kernels.buffers import Buffers, Region
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.kernels.operands import PIECE
+from oarlock.kernels.state import DeviceState, Masks, Purpose
+
+_BAND, _BAND_WORDS = 512, 8  # So many logits are summed up in so many words.
+MAX_VOCAB_SIZE = 1024 * _BAND
+
+
+class Sampler:
+    def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
+        self._launch = launcher.launch
+        self._buffers = buffers
+        self._state = state
+        self._step: dict[str, Any] = {
+            "logit_tokens": state.logit_tokens,
+            "tokens": state.tokens,
+            "slots": state.slots,
+            "history": state.history,
+            "history_stride": state.history.stride(0),
+        }
+
+    def expect(self, vocab_size: int) -> None:
+        rows = self._state.limits.logits
+        self._buffers.reserve(Region.MIXED, torch.float32, rows, ceil_div(vocab_size, _BAND), _BAND_WORDS)
+        self._buffers.reserve(Region.WORKSPACE, torch.float32, rows, round_up(vocab_size, PIECE))
+
+    def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
+        self._draw(self._logits(logits, token_limit), softcap, purpose)
+
+    def redraw(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
+        masked = self._logits(logits, token_limit) | {"mask_places": masks.places, "masks": masks.bits}
+        self._draw(masked, None, Purpose.PLAIN)  # `sample` has capped the logits in place.
+
+    def adopt(self, rows: int) -> None:
+        grid, results = (ceil_div(rows, 32), 1), self._state.results
+        self._launch("adopt_tokens", {}, grid, 32, overlap=False, logits=self._step, results=results, rows=rows)
+
+    def nominate(self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None) -> Tensor:
+        return self._scan(self._logits(logits, token_limit - first_id), first_id, widest, softcap)
+
+    def elect(self, nominations: Tensor) -> None:
+        ranks, rows, words = nominations.shape
+        self._launch(
+            "elect_token",
+            {},
+            (rows, 1),
+            32,
+            overlap=False,
+            logits=self._step,
+            bands=nominations,
+            results=self._state.results,
+            ranks=ranks,
+            band_count=words // _BAND_WORDS,
+        )
+
+    def _draw(self, logits: dict[str, Any], softcap: float | None, purpose: Purpose) -> None:
+        state, bands = self._state, self._scan(logits, 0, logits["vocab_size"], softcap)
+        outputs = {
+            "results": state.results,
+            "second_guesses": state.second_guesses,
+            "gaps": state.gaps,
+            "purpose": purpose,
+        }
+        self._launch("pick_token", {}, (len(bands), 1), 1024, logits=logits, bands=bands, **outputs)
+
+    def _scan(self, logits: dict[str, Any], first_id: int, widest: int, softcap: float | None) -> Tensor:
+        rows, count = len(logits["raw"]), ceil_div(widest, _BAND)
+        bands = self._buffers.view(Region.MIXED, torch.float32, rows, count * _BAND_WORDS)
+        self._launch(
+            "scan_logits",
+            {},
+            (ceil_div(count, 8), rows),
+            256,
+            logits=logits,
+            bands=bands,
+            biases=self._state.biases,
+            bias_stride=MAX_LOGIT_BIAS,
+            band_count=count,
+            first_id=first_id,
+            softcap=softcap,
+        )
+        return bands
+
+    def _logits(self, logits: Tensor, token_limit: int) -> dict[str, Any]:
+        return self._step | {
+            "raw": logits,
+            "adjusted": self._buffers.view(Region.WORKSPACE, torch.float32, len(logits), logits.stride(0)),
+            "stride": logits.stride(0),
+            "vocab_size": logits.shape[1],
+            "token_limit": token_limit,
+        }

@@ -1,0 +1,84 @@
+"""Launches the kernels that only a round of speculation needs."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from oarlock.core.plan import LONGEST_MATCH, ROUND_ROWS
+from oarlock.kernels.buffers import Buffers
+from oarlock.kernels.cuda.runtime.graph_loop import captured_loop
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.kernels.operands import KvPages
+from oarlock.kernels.state import DeviceState
+
+
+class Rounds:
+    def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
+        self._launch = launcher.launch
+        self._buffers = buffers
+        self._state = state
+        self._goes_on = state.words.new_zeros(1)
+        self._doubts = {"gaps": state.gaps, "log_errors": state.log_errors, "floor": state.confidence_floor}
+        self._parts = state.words.new_empty(0, dtype=torch.int64)
+        self._shared = {
+            "rows": state.rows,
+            "row_count": state.row_count,
+            "lengths": state.lengths,
+            "history": state.history,
+            "history_stride": state.history.stride(0),
+        }
+
+    def expect(self, pool: Sequence[KvPages]) -> None:
+        self._parts = self._parts.new_tensor(
+            [(part.data_ptr(), len(part), part[0].nbytes, part[0, 0].nbytes) for pages in pool for part in pages]
+        )
+
+    def look_up(self) -> None:
+        self._launch("look_up", {"LONGEST_MATCH": LONGEST_MATCH}, (ROUND_ROWS, 1), 1024, overlap=False, **self._shared)
+
+    def repeat_guess(self, guess: Callable[[], None]) -> None:
+        if self._goes_on.is_cuda and torch.cuda.is_current_stream_capturing():
+            with captured_loop(self._buffers.upload_stream) as condition:
+                guess()
+                self._weigh(condition)
+            return
+        while True:  # Outside a graph, the host has to wait for each answer.
+            guess()
+            self._weigh(None)
+            if self._goes_on.is_meta or not self._goes_on.item():
+                return
+
+    def _weigh(self, condition: int | None) -> None:
+        state = self._state
+        self._launch(
+            "weigh_guesses",
+            {},
+            (1, 1),
+            32,
+            overlap=False,
+            doubts=self._doubts,
+            rows=state.rows,
+            row_count=state.row_count,
+            lengths=state.lengths,
+            guessed=state.guessed,
+            goes_on=self._goes_on,
+            condition=condition,
+            in_graph=condition is not None,
+        )
+
+    def accept(self) -> None:
+        state = self._state
+        self._launch(
+            "accept_guesses",
+            {},
+            (ROUND_ROWS, 1),
+            1024,
+            overlap=False,
+            doubts=self._doubts,
+            tokens=state.tokens,
+            parts=self._parts,
+            part_count=len(self._parts),
+            results=state.results,
+            guessed=state.guessed,
+            **self._shared,
+        )

@@ -1,0 +1,1 @@
+"""All that touches Ray: the cluster, placement, and the actors that are ranks."""

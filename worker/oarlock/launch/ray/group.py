@@ -1,0 +1,137 @@
+"""Starts, watches and ends the ranks of one replica."""
+
+import asyncio
+import os
+import secrets
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from oarlock.core.errors import StartupError
+from oarlock.core.settings import LOOPBACK, RankConfig, Settings
+from oarlock.driver.model import ServedModel
+from oarlock.driver.replica import Replica
+from oarlock.launch.failure import Evidence, Failure
+from oarlock.launch.ray.actor import Rank, Seat
+from oarlock.launch.ray.cluster import Cluster
+from oarlock.launch.ray.placement import check_cluster_has, reserve
+
+_ACTOR_SECONDS = 60.0  # For an actor to start and answer.
+_SETTLE_SECONDS = 1.0  # For the other ranks to end, once one has or the driver's channels have closed.
+_KILL_SECONDS = 10.0
+_TOKEN_SHARE = 0.001  # Of a CPU or a shared GPU: enough for Ray to place an actor by.
+_SHARED_GPU = 0.1
+
+
+class RankGroup:
+    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+        has_gpu = ray.cluster_resources().get("GPU", 0) > 0
+        self._settings = replace(settings, device=settings.device or ("cuda" if has_gpu else "cpu"))
+        self._cluster = cluster
+        self._reservation = AsyncExitStack()
+        self._actors: list[Any] = []  # This and the next two are by rank.
+        self._seats: list[Seat] = []
+        self._runs: list[asyncio.Task[Failure | None]] = []
+
+    @property
+    def devices(self) -> list[str]:
+        return ["cpu" if seat.gpu is None else f"cuda:{seat.gpu}" for seat in self._seats]
+
+    async def place(self, with_all_replicas: bool = False) -> None:
+        """`with_all_replicas` refuses a cluster that has room for this replica but not for the others."""
+        ranks, on_gpu = self._settings.gpus, self._settings.device == "cuda"
+        shared = on_gpu and self._settings.share_gpu
+        resource = "GPU" if on_gpu else "CPU"
+        share = _TOKEN_SHARE if shared or (self._cluster.scratch and not on_gpu) else 1.0
+        bundle, bundles = (_SHARED_GPU, 1) if shared else (share, ranks)
+        if with_all_replicas:
+            check_cluster_has(resource, bundle, bundles * self._settings.replicas)
+        placement = await self._reservation.enter_async_context(reserve(resource, bundle, bundles))
+        actor_class = ray.remote(Rank)
+        for rank in range(ranks):
+            self._actors.append(
+                actor_class.options(
+                    num_cpus=0 if on_gpu else share,
+                    num_gpus=share if on_gpu else 0,
+                    max_restarts=0,  # A restarted rank cannot rejoin the others.
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(placement, rank % bundles),
+                ).remote()
+            )
+        seats = await _answer(asyncio.gather(*(actor.seat.remote() for actor in self._actors)))
+        # Bundles are not in the order of their GPUs. Rank 0 talks to the driver, so the driver's host comes first.
+        order = sorted(range(ranks), key=lambda index: (seats[index].host != self._cluster.host, seats[index]))
+        self._actors, self._seats = [self._actors[index] for index in order], [seats[index] for index in order]
+
+    async def start(self, model: ServedModel, replica: Replica) -> None:
+        hosts, scratch = [seat.host for seat in self._seats], self._cluster.scratch
+        leader_host = hosts[0] if len(set(hosts)) > 1 else LOOPBACK
+        store_socket = None
+        if not scratch and len(hosts) > 1:
+            store_socket = await _answer(self._actors[0].bind_store.remote(leader_host))
+        # Ray's processes have another home and another OMP_NUM_THREADS, so both are resolved here.
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "oarlock", "kernels")
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        config = RankConfig(
+            settings=self._settings,
+            folder=str(model.folder),
+            rank=0,
+            device="",
+            token_limit=model.token_limit,
+            eos_ids=model.drawable_eos_ids,
+            driver_address=replica.address,
+            control_address=replica.control_address,
+            secret=replica.secret,
+            store_path=str(scratch / f"store-{secrets.token_hex(8)}") if scratch else "",
+            store_socket=store_socket,
+            leader_host=leader_host,
+            kernel_cache=str(cache),
+            threads=int(threads) if threads.isdecimal() else None,
+        )
+        for rank, (actor, device) in enumerate(zip(self._actors, self.devices, strict=True)):
+            neighbours = hosts.count(hosts[rank]) * self._settings.replicas
+            run = actor.run.remote(replace(config, rank=rank, device=device), neighbours)
+            self._runs.append(asyncio.create_task(_watch(rank, run)))
+
+    async def wait_for_an_end(self) -> None:
+        await asyncio.wait(self._runs, return_when=asyncio.FIRST_COMPLETED)
+
+    async def explain_failure(self) -> str | None:
+        """Call it once a rank has ended or the channels have closed."""
+        await asyncio.wait(self._runs, timeout=_SETTLE_SECONDS)
+        failures = [failure for run in self._runs if run.done() and (failure := run.result())]
+        return min(failures).message if failures else None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, error_type: object, *_: object) -> None:
+        try:
+            for actor in self._actors:
+                ray.kill(actor)
+            if self._runs and not error_type:  # The group that replaces this one needs its memory.
+                await asyncio.wait(self._runs, timeout=_KILL_SECONDS)
+        finally:
+            for run in self._runs:
+                run.cancel()
+            await self._reservation.aclose()
+
+
+async def _answer(call: Any) -> Any:
+    try:
+        return await asyncio.wait_for(call, _ACTOR_SECONDS)
+    except TimeoutError:
+        raise StartupError(f"a rank did not start within {_ACTOR_SECONDS:g} s") from None
+    except RayError as error:
+        raise StartupError(f"a rank did not start: {error}") from error
+
+
+async def _watch(rank: int, run: "ray.ObjectRef[Failure | None]") -> Failure | None:
+    try:
+        return await run
+    except RayError:
+        return Failure(Evidence.DIED, f"rank {rank} died: its process was killed, crashed or ran out of memory")

@@ -1,0 +1,64 @@
+"""Grouped-query attention over a paged KV pool."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from oarlock.kernels.buffers import Region
+from oarlock.kernels.operands import Activations, Heads, Norm, Qkv
+from oarlock.kernels.state import StepShape
+from oarlock.models.layers.context import RankContext
+from oarlock.models.layers.kv_cache import KvPool
+from oarlock.models.layers.parallel import ColumnParallel, Joining, RowParallel, can_join
+from oarlock.models.layers.projection import Linear, Projection
+from oarlock.models.spec import RopeSpec
+
+
+def rope_angles(rope: RopeSpec, positions: int, device: torch.device) -> Tensor:
+    """A row for each position, then again for any long frequencies. Angles are float32, as they were in training."""
+    kinds = [rope.frequencies] if rope.long_frequencies is None else [rope.frequencies, rope.long_frequencies]
+    angles = (torch.arange(positions, device=device)[:, None] * torch.tensor(kinds, device=device)[:, None]).flatten(
+        0, 1
+    )
+    table = torch.tensor([1.0, 0.0], device=device).repeat(len(angles), rope.pairing_dim // 2, 1)
+    table[:, : angles.shape[1]] = torch.stack((angles.cos(), angles.sin()), dim=-1) * rope.magnitude
+    return table
+
+
+class Attention:
+    def __init__(
+        self,
+        context: RankContext,
+        pool: KvPool,
+        layer: int,
+        heads: Heads,
+        norm: Norm,
+        inputs: Sequence[Linear],
+        output: Linear,
+        joining: Joining,
+    ) -> None:
+        """`inputs` are Q, then K and V as far as the layer has them."""
+        self._context = context
+        self._pool = pool
+        self._heads = heads
+        self._kv_layer = layer if heads.spec.kv_layer is None else heads.spec.kv_layer
+        self._widths = [len(part.rows) for part in inputs]
+        groups = [inputs] if can_join(inputs) else [[part] for part in inputs]
+        self._inputs = ColumnParallel(context, [Projection(context, group) for group in groups])
+        self._output = RowParallel(context, Projection(context, [output]), joining)
+        self._mixed_width = len(output.columns)
+        self.norm = self._inputs.fed_by(norm)
+        self.projections = [*self._inputs.projections, self._output.projection]
+        context.reserve(Region.MIXED, self._mixed_width)
+        context.backend.expect_attention(heads)
+        if self._kv_layer == layer:
+            pool.add_layer(layer, heads)
+
+    def __call__(self, x: Activations, residual: Tensor, next_norm: Norm | None, step: StepShape) -> Activations:
+        queries, *kv = self._inputs(x, step).split_with_sizes(self._widths, dim=1)
+        qkv = Qkv(queries, kv[0], kv[-1]) if kv else Qkv(queries)
+        mixed = self._context.scratch(Region.MIXED, step.tokens, self._mixed_width)
+        pages, places = self._pool.layers[self._kv_layer], self._output.projection.matrix.places
+        x = self._context.backend.attend(qkv, self._heads, pages, step, places, mixed)
+        return self._output(x, residual, next_norm, step)

@@ -1,0 +1,32 @@
+"""The keys and values of every layer that has its own."""
+
+import torch
+
+from oarlock.core.plan import PAGE_TOKENS
+from oarlock.kernels.operands import VECTOR_TOKENS, Heads, KvPages
+from oarlock.models.layers.context import RankContext
+
+
+class KvPool:
+    def __init__(self, context: RankContext) -> None:
+        self._backend = context.backend
+        self._device = context.buffers.device
+        self._dtype = torch.float8_e4m3fn if context.settings.fp8_kv else context.backend.dtype
+        self._shapes: dict[int, tuple[int, int, int]] = {}
+        self.layers: dict[int, KvPages] = {}
+
+    def add_layer(self, index: int, heads: Heads) -> None:
+        self._shapes[index] = len(heads.shard.kv), heads.spec.key_dim, heads.spec.value_dim
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(count * (keys + values) for count, keys, values in self._shapes.values()) * self._dtype.itemsize
+
+    def allocate(self, pages: int, zeroed: bool = False) -> None:
+        """Past the pages come spare rows, one for each token of a round."""
+        make = torch.zeros if zeroed else torch.empty
+        for index, (count, *dims) in self._shapes.items():
+            shapes = ((count, pages * PAGE_TOKENS + VECTOR_TOKENS, dim) for dim in dims)
+            self.layers[index] = KvPages(*(make(shape, dtype=self._dtype, device=self._device) for shape in shapes))
+        self._backend.expect_pool(list(self.layers.values()))
+        self._backend.state.spare_rows.fill_(pages * PAGE_TOKENS)

@@ -1,1 +1,0 @@
-"""Decides which kernel runs each product, and how GPU memory is spent."""

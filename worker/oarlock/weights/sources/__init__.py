@@ -1,0 +1,1 @@
+"""Finds a checkpoint's files, and reads each rank's part of their tensors."""

@@ -1,0 +1,118 @@
+"""Reads config.json into a ModelSpec, without torch and without reading a weight."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from oarlock.core.errors import CheckpointError
+from oarlock.core.files import read_json
+from oarlock.models.families.family import Family
+from oarlock.models.families.gemma import Gemma3, Gemma4, Gemma4Unified, MultimodalGemma3
+from oarlock.models.families.llama import Llama, Mistral
+from oarlock.models.families.phi import Phi3
+from oarlock.models.families.qwen import Qwen2, Qwen3
+from oarlock.models.fields import parse, refuse_features, unsupported
+from oarlock.models.names import EMBEDDING, HEAD, module_names, stored_module
+from oarlock.models.spec import DType, ModelSpec
+from oarlock.weights.quantization import read_quantization
+from oarlock.weights.sources.shards import has_weights, open_tensors
+
+_TEXT_FAMILIES: dict[str, type[Family]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "ministral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "phi3": Phi3,
+    "gemma3_text": Gemma3,
+    "gemma4_text": Gemma4,
+    "gemma4_unified_text": Gemma4Unified,
+}
+_MULTIMODAL_FAMILIES: dict[str, type[Family]] = {
+    "gemma3": MultimodalGemma3,
+    "gemma4": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+}
+_FAMILIES = _TEXT_FAMILIES | _MULTIMODAL_FAMILIES
+_DTYPES: dict[str, DType | None] = {"bfloat16": "bfloat16", "float16": "float16", "float32": None}
+# Each is refused, unless the family has a field for it.
+_FEATURES = {
+    "enable_moe_block": "a mixture of experts",
+    "rope_interleaved": "interleaved RoPE",
+    "rope_traditional": "interleaved RoPE",
+    "sliding_window": "a sliding window in this family",
+    "attention_chunk_size": "chunked attention",
+    "use_bidirectional_attention": "bidirectional attention",
+    "attn_logit_softcapping": "soft-capping in this family",
+    "final_logit_softcapping": "soft-capping in this family",
+    "per_layer_config": "a configuration for each layer in this family",
+    "hidden_size_per_layer_input": "an embedding for each layer in this family",
+}
+
+
+class _Header(Struct):
+    model_type: str | None = None
+    architectures: list[str] | None = None
+    text_config: dict[str, Any] | None = None
+    is_causal: bool = True
+    dtype: str | None = None
+    torch_dtype: str | None = None  # The older name of dtype.
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    spec = read_config(folder)
+    if not has_weights(folder):
+        return spec
+    with ExitStack() as stack:
+        tensors = open_tensors(folder, "np", stack)
+        exists = module_names(tensors).__contains__
+        norm = stored_module(spec, "model.norm", exists)
+        if norm and (weight := tensors.get(f"{norm.name}.weight")) is not None and weight.get_dtype() == "F16":
+            spec = read_config(folder, undeclared_dtype="float16")
+    # transformers uses a saved head that differs from the embedding, and one that does not gives the same logits.
+    both_saved = all(stored_module(spec, name, exists) for name in (EMBEDDING, HEAD))
+    return replace(spec, tied_head=False) if both_saved else spec
+
+
+def read_config(folder: Path, undeclared_dtype: DType = "bfloat16") -> ModelSpec:
+    """The spec as config.json alone has it."""
+    path = folder / "config.json"
+    if not path.exists() and (folder / "adapter_config.json").exists():
+        raise CheckpointError(f"{folder} holds an adapter, not a model")
+    values, where = read_json(path), str(path)
+    header = parse(values, _Header, where)
+    family, dtype = _family(header, where), _dtype(header, where)
+    read_quantization(folder)  # Refuses an unknown method.
+    if header.model_type in _MULTIMODAL_FAMILIES:
+        # The head belongs to the outer model.
+        values = (header.text_config or {}) | {"tie_word_embeddings": values.get("tie_word_embeddings") is not False}
+        text_type, where = f"{header.model_type}_text", f"{where}: text_config"
+        header = parse(values, _Header, where)
+        if header.model_type not in (None, text_type):
+            raise unsupported(where, "model_type", header.model_type, [text_type])
+    if not header.is_causal:
+        raise unsupported(where, "is_causal", False, [True])
+    refuse_features(values, {key: _FEATURES[key] for key in _FEATURES if key not in family.__struct_fields__}, where)
+    return parse(values, family, where).spec(dtype or _dtype(header, where) or undeclared_dtype, where)
+
+
+def _family(header: _Header, where: str) -> type[Family]:
+    if header.model_type is None or header.model_type not in _FAMILIES:
+        raise unsupported(where, "model_type", header.model_type, _FAMILIES)
+    family = _FAMILIES[header.model_type]
+    for name in header.architectures or []:
+        if name.lower() not in map(str.lower, family.architectures):  # Early conversions wrote LLaMA.
+            raise unsupported(where, "architectures", name, family.architectures)
+    return family
+
+
+def _dtype(header: _Header, where: str) -> DType | None:
+    """None leaves the choice to the weights, which a quantizer may have narrowed without saying so."""
+    if (name := header.dtype or header.torch_dtype) is None:
+        return None
+    if name not in _DTYPES:
+        raise unsupported(where, "dtype" if header.dtype else "torch_dtype", name, _DTYPES)
+    return _DTYPES[name]

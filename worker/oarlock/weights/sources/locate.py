@@ -1,0 +1,103 @@
+"""Turns the model that a user names into a folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from oarlock.core.errors import CheckpointError
+from oarlock.weights.quantization import SIDE_FILES
+from oarlock.weights.sources.config import read_config
+from oarlock.weights.sources.shards import INDEX, UNSHARDED, indexed_shards, weight_files, write_sparse
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    *SIDE_FILES,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX,
+]
+
+
+def locate(model: str, revision: str | None) -> Path:
+    if local := _local_folder(model, revision):
+        return local
+    folder = _download_small_files(model, revision)
+    return _download(model, revision, [*UNSHARDED, *indexed_shards(folder)])
+
+
+def locate_small_files(model: str) -> Path:
+    """Like locate, but a hub model's weights are not downloaded."""
+    return _local_folder(model, None) or _download_small_files(model, None)
+
+
+def locate_headers(model: str, revision: str | None, scratch: Path) -> Path:
+    """Like locate, but a hub model's weights are not downloaded: it is put in `scratch`, with every tensor zero."""
+    if local := _local_folder(model, revision):
+        return local
+    from huggingface_hub import get_safetensors_metadata
+
+    folder = _download_small_files(model, revision)
+    if (cached := weight_files(folder)) and all(path.exists() for path in cached):
+        return folder
+    with _hub_errors(model, revision):
+        files = get_safetensors_metadata(model, revision=revision).files_metadata
+    for name in SMALL_FILES:
+        if (folder / name).exists():
+            (scratch / name).symlink_to(folder / name)
+    for name, file in files.items():
+        header = {
+            key: {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": tensor.data_offsets}
+            for key, tensor in file.tensors.items()
+        }
+        write_sparse(scratch / name, header)
+    return scratch
+
+
+def _local_folder(model: str, revision: str | None) -> Path | None:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise CheckpointError(f"--revision applies to a hub name, and {model} is a folder")
+        return path.resolve()
+    if path.exists():
+        raise CheckpointError(f"{model} is a file; name the checkpoint's folder")
+    return None
+
+
+def _download_small_files(model: str, revision: str | None) -> Path:
+    """Refuses what it can before any weight is fetched."""
+    folder = _download(model, revision, SMALL_FILES)
+    read_config(folder)
+    indexed_shards(folder)
+    return folder
+
+
+def _download(model: str, revision: str | None, files: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    with _hub_errors(model, revision):
+        return Path(snapshot_download(model, revision=revision, allow_patterns=files))
+
+
+@contextmanager
+def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise CheckpointError(f"the folder {model} does not exist") from error
+    except errors.GatedRepoError as error:
+        raise CheckpointError(f"{model} is gated: ask for access on its hub page, then set HF_TOKEN") from error
+    except errors.RevisionNotFoundError as error:
+        raise CheckpointError(f"{model} has no revision {revision}") from error
+    except errors.RepositoryNotFoundError as error:
+        raise CheckpointError(f"{model} is neither a folder nor a hub model; a private one needs HF_TOKEN") from error
+    except (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError) as error:
+        raise CheckpointError(f"{model} has no readable {UNSHARDED[0]} or {INDEX}") from error
+    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"{model} is not a folder, and downloading it failed: {cause}") from error

@@ -1,0 +1,49 @@
+"""Where a rank gets its part of each weight."""
+
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from oarlock.core.settings import RandomFormat
+from oarlock.models.spec import ModelSpec
+from oarlock.weights.dialects.choose import choose_dialect
+from oarlock.weights.formats.weight import Weight
+from oarlock.weights.quantization import read_quantization
+from oarlock.weights.sources.random_weights import RandomSource, Recipes, projections_in
+from oarlock.weights.sources.shards import has_weights
+from oarlock.weights.sources.stored import StoredSource
+
+
+class WeightSource(Protocol):
+    """Results are contiguous copies on the source's device. Vectors and dense weights have the spec's dtype."""
+
+    def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
+        """A norm's weight or a bias, of `length` in all."""
+
+    def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
+        """Part of a weight whose whole has `shape`."""
+
+    def check_all_used(self) -> None:
+        """Refuses a tensor that was never asked for and could change the model's output."""
+
+    def close(self) -> None: ...
+
+
+def open_source(
+    folder: Path, spec: ModelSpec, device: torch.device, random_weights: RandomFormat | None
+) -> WeightSource:
+    """On the meta device no weight is read, and a folder with none gets the formats that its configuration declares."""
+    if random_weights is not None:
+        return RandomSource(spec, device, projections_in(random_weights))
+    if device.type == "meta" and not has_weights(folder):
+        return RandomSource(spec, device, _declared_recipes(folder))
+    return StoredSource(folder, spec, device)
+
+
+def _declared_recipes(folder: Path) -> Recipes:
+    if (quantization := read_quantization(folder)) is None:
+        return projections_in("bf16")
+    dialect = choose_dialect(quantization)
+    return lambda module: dialect.recipe(module) if quantization.covers(module) else None

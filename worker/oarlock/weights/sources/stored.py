@@ -1,0 +1,63 @@
+"""The weights in a checkpoint's files."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from oarlock.models.names import EMBEDDING, HEAD, StoredModule, is_unused, module_names, stored_module
+from oarlock.models.spec import ModelSpec
+from oarlock.weights.dialects.choose import choose_dialect
+from oarlock.weights.dialects.dialect import Part
+from oarlock.weights.formats.dense import DenseWeight
+from oarlock.weights.formats.weight import Weight
+from oarlock.weights.quantization import read_quantization
+from oarlock.weights.sources.tensors import FLOATS, Tensors
+
+
+class StoredSource:
+    def __init__(self, folder: Path, spec: ModelSpec, device: torch.device) -> None:
+        self._spec = spec
+        quantization = read_quantization(folder)
+        self._dialect = None if quantization is None else choose_dialect(quantization)
+        self._tensors = Tensors(folder, device, getattr(torch, spec.dtype))
+        self._modules = module_names(self._tensors.unread)
+
+    def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
+        module, _, leaf = tensor_name.rpartition(".")
+        stored = self._find(module)
+        rows = stored.rows(range(length) if part is None else part)
+        values = self._tensors.read(f"{stored.name}.{leaf}", FLOATS, (stored.fused_rows or length,), rows)
+        return values.to(self._tensors.dtype)
+
+    def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
+        tied = self._spec.tied_head and module_name in (EMBEDDING, HEAD)  # Then it may be saved under either name.
+        stored = self._find(EMBEDDING, HEAD) if tied else self._find(module_name)
+        part = Part(stored.name, (stored.fused_rows or shape[0], shape[1]), stored.rows(rows), columns)
+        tensors, dialect, dense = self._tensors, self._dialect, f"{stored.name}.weight"
+        if dialect is not None:  # Any module may have been left dense.
+            markers = [f"{stored.name}.{marker}" for marker in dialect.markers]
+            if any(marker in tensors for marker in markers):
+                return dialect.read(tensors, part)
+            if not tensors.holds(dense, FLOATS, part.shape):
+                raise tensors.error(
+                    " or ".join(markers), f"is missing, and so is a 16-bit {dense} of {list(part.shape)}"
+                )
+        return DenseWeight(tensors.read(dense, FLOATS, part.shape, part.rows, part.columns).to(tensors.dtype))
+
+    def check_all_used(self) -> None:
+        for name in sorted(self._tensors.unread):
+            if not is_unused(self._spec, name) and not self._is_zero_bias(name):
+                raise self._tensors.error(name, "has no place in the model that config.json describes")
+
+    def close(self) -> None:
+        self._tensors.close()
+
+    def _find(self, *names: str) -> StoredModule:
+        """The first that is stored. Failing that, the first name as it is, for an error to quote."""
+        found = (stored_module(self._spec, name, self._modules.__contains__) for name in names)
+        return next(filter(None, found), StoredModule(names[0]))
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ saves one for every projection."""
+        return name.endswith(".bias") and not self._tensors.view(name, FLOATS).any()
