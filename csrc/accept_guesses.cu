@@ -13,41 +13,41 @@ struct PoolPart {
 
 struct Args {
   Doubts doubts;
-  const Row* rows;
-  const int* row_count;
+  const Segment* rows;
+  const int* segment_count;
   const Token* tokens;
   const PoolPart* parts;
   Result* results;
   int* history;
   int* lengths;
-  int* guessed;
+  int* drafted;
   int history_stride;
   int part_count;
 };
 
 KERNEL(accept_guesses, 1024, 1) {
   __shared__ int from, to;
-  if (blockIdx.x >= *args.row_count) return;
+  if (blockIdx.x >= *args.segment_count) return;
   if (threadIdx.x == 0) {
-    const Row row = args.rows[blockIdx.x];
+    const Segment row = args.rows[blockIdx.x];
     const Token* tokens = args.tokens + row.first_token;
     Result* results = args.results + row.first_logits;
     int* history = args.history + int64_t(row.slot) * args.history_stride + tokens[0].position;
     int made = 0, right = 0;
-    while (made < row.guesses && !tokens[made + 1].aside) made++;  // A row that stopped early has a second guess.
+    while (made < row.guesses && !tokens[made + 1].is_alternate) made++;  // A row that stopped early has a second guess.
     while (right < made && results[right].id == tokens[right + 1].id) right++;
     if (*args.doubts.floor > 0) calibrate(args.doubts, row.slot, tokens[0].position + 1, made, right);
     from = -1;
-    for (int second = made + 1; second < row.count && tokens[second].aside && from < 0; second++) {
+    for (int second = made + 1; second < row.count && tokens[second].is_alternate && from < 0; second++) {
       if (tokens[second].position != tokens[right].position + 1 || tokens[second].id != results[right].id) continue;
       right++;
       history[right] = tokens[second].id, results[right] = results[second];
       from = tokens[second].kv_index, to = tokens[right].kv_index;
     }
     history[right + 1] = max(0, results[right].id);
-    for (int i = right + 1; i <= row.guesses; i++) results[i].id = i <= made ? DROPPED : UNMADE;
+    for (int i = right + 1; i <= row.guesses; i++) results[i].id = i <= made ? REJECTED : NOT_DRAFTED;
     args.lengths[row.slot] = tokens[0].position + right + 1;
-    *args.guessed = 0;
+    *args.drafted = 0;
   }
   __syncthreads();
   if (from < 0) return;

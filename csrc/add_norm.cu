@@ -15,7 +15,7 @@ struct Args {
   const float* partials;
   const float* delta_gain;
   const float* gain;
-  const int* places;
+  const int* inverse_perm;
   Element* out;
   int tokens;
   int hidden;
@@ -109,6 +109,6 @@ SMALL_KERNEL(add_norm, THREADS) {
     });
     if (!args.gain) continue;
     norm(args, values, gain, args.eps);
-    each_piece(args, [&](int piece, int at) { Elements<8>::from(values[piece].values).place(args.out + row, at, args.places); });
+    each_piece(args, [&](int piece, int at) { Elements<8>::from(values[piece].values).place(args.out + row, at, args.inverse_perm); });
   }
 }

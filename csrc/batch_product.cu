@@ -70,7 +70,7 @@ __device__ void stream(const Args& args, WeightRing& weights, ActivationRing& ac
   for (Cursor at(args); !at.done() || !ahead.done(); step++) {
     if (step >= least(X_SLOTS, WEIGHT_SLOTS)) load_weights(args, weights, ahead);
     if (at.done()) continue;
-    activations.copy_boxes<TOKENS, BOXES>(activations.begin_fill(X_BYTES), args.x, 0, at.span * Decoder::SPAN - args.weights.lead);
+    activations.copy_boxes<TOKENS, BOXES>(activations.begin_fill(X_BYTES), args.x, 0, at.span * Decoder::SPAN - args.weights.column_offset);
     activations.end_fill();
     at.advance();
   }

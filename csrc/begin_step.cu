@@ -11,16 +11,16 @@ struct Kind {
 };
 
 struct Args {
-  const Row* rows;
-  const int* row_count;
+  const Segment* rows;
+  const int* segment_count;
   const Slot* slots;
   const int* history;
   const int* page_table;
   const Kind* kinds;
-  const int* second_guesses;
+  const int* alternates;
   const float* gaps;
   const int* spare_rows;
-  int* guessed;
+  int* drafted;
   int* lengths;
   Token* tokens;
   int* logit_tokens;
@@ -51,27 +51,27 @@ __device__ void add_splits(const Args& args, const Token& token, int index, int 
 }
 
 // The row that has this token. To guess, each row gives just its latest tokens, until it has all its guesses.
-__device__ Row row_of(const Args& args, int index, int row_count, int guessed) {
-  int low = args.purpose == GUESS ? index / args.guess_tokens : 0;
-  if (low >= row_count) return {};
-  for (int high = row_count; args.purpose != GUESS && high - low > 1;) {
+__device__ Segment row_of(const Args& args, int index, int segment_count, int drafted) {
+  int low = args.purpose == DRAFT ? index / args.guess_tokens : 0;
+  if (low >= segment_count) return {};
+  for (int high = segment_count; args.purpose != DRAFT && high - low > 1;) {
     const int middle = (low + high) / 2;
     (args.rows[middle].first_token <= index ? low : high) = middle;
   }
-  Row row = args.rows[low];
+  Segment row = args.rows[low];
   if (row.start < 0) row.start = args.lengths[row.slot];
-  if (args.purpose == VERIFY && guessed > 0) {  // A draft may have stopped early, which leaves room for second guesses.
-    row.guesses = min(row.guesses, guessed);
+  if (args.purpose == VERIFY && drafted > 0) {  // A draft may have stopped early, which leaves room for second guesses.
+    row.guesses = min(row.guesses, drafted);
     row.count = row.logits = min(row.count, 1 + 2 * row.guesses);
   }
-  if (args.purpose != GUESS) return row;
+  if (args.purpose != DRAFT) return row;
   const int count = args.guess_tokens;
-  return {row.slot, row.start + guessed + 1 - count, guessed < row.guesses ? count : 0, 1, low * count, (low + 1) * count - 1};
+  return {row.slot, row.start + drafted + 1 - count, drafted < row.guesses ? count : 0, 1, low * count, (low + 1) * count - 1};
 }
 
 // The position of the guess whose gap has this rank in its row, from the smallest.
-__device__ int least_sure(const Args& args, const Row& row, int rank) {
-  const auto gap = [&](int guess) { return args.gaps[row.slot * SECOND_GUESSES + (row.start + guess) % SECOND_GUESSES]; };
+__device__ int least_sure(const Args& args, const Segment& row, int rank) {
+  const auto gap = [&](int guess) { return args.gaps[row.slot * ALTERNATES + (row.start + guess) % ALTERNATES]; };
   int guess = 1;
   for (; guess < row.guesses; guess++) {
     int before = 0;
@@ -83,25 +83,25 @@ __device__ int least_sure(const Args& args, const Row& row, int rank) {
 
 KERNEL(begin_step, THREADS, 1) {
   __shared__ int counts[THREADS];
-  const int row_count = *args.row_count, guessed = *args.guessed;
+  const int segment_count = *args.segment_count, drafted = *args.drafted;
   counts[threadIdx.x] = 0;
   for (int i = threadIdx.x; i < args.logit_count; i += THREADS) args.logit_tokens[i] = -1;
   __syncthreads();
 
   for (int index = threadIdx.x; index < args.token_count; index += THREADS) {
-    const Row row = row_of(args, index, row_count, guessed);
+    const Segment row = row_of(args, index, segment_count, drafted);
     const int offset = index - row.first_token;
     if (offset >= row.count) {
       args.tokens[index] = {0, -1, 0, -1, 0, -1};
       continue;
     }
     const int64_t slot = row.slot;
-    const bool aside = args.purpose == VERIFY && offset > row.guesses;
-    const int position = aside ? least_sure(args, row, offset - row.guesses - 1) : row.start + offset;
+    const bool is_alternate = args.purpose == VERIFY && offset > row.guesses;
+    const int position = is_alternate ? least_sure(args, row, offset - row.guesses - 1) : row.start + offset;
     const int page = args.page_table[slot * args.page_stride + position / PAGE_TOKENS];
-    const int id = aside ? args.second_guesses[slot * SECOND_GUESSES + position % SECOND_GUESSES] : args.history[slot * args.history_stride + position];
-    const Token token = {id, row.slot, position, aside ? *args.spare_rows + index : page * PAGE_TOKENS + position % PAGE_TOKENS,
-                         args.slots[slot].angle_offset + position, args.slots[slot].adapter, args.tiled && offset + 1 == row.count, aside};
+    const int id = is_alternate ? args.alternates[slot * ALTERNATES + position % ALTERNATES] : args.history[slot * args.history_stride + position];
+    const Token token = {id, row.slot, position, is_alternate ? *args.spare_rows + index : page * PAGE_TOKENS + position % PAGE_TOKENS,
+                         args.slots[slot].angle_offset + position, args.slots[slot].adapter, args.tiled && offset + 1 == row.count, is_alternate};
     args.tokens[index] = token;
     if (offset >= row.count - row.logits) args.logit_tokens[row.first_logits + offset - (row.count - row.logits)] = index;
     if (!args.tiled || row.count == 1)
@@ -112,9 +112,9 @@ KERNEL(begin_step, THREADS, 1) {
   __syncthreads();
 
   if (threadIdx.x <= args.kind_count) args.counts[threadIdx.x] = counts[threadIdx.x];
-  if (threadIdx.x == 0 && args.purpose == GUESS) *args.guessed = guessed + 1;
-  for (int i = threadIdx.x; args.purpose == PLAIN && i < row_count; i += THREADS) {
-    const Row row = args.rows[i];
+  if (threadIdx.x == 0 && args.purpose == DRAFT) *args.drafted = drafted + 1;
+  for (int i = threadIdx.x; args.purpose == PLAIN && i < segment_count; i += THREADS) {
+    const Segment row = args.rows[i];
     args.lengths[row.slot] = (row.start < 0 ? args.lengths[row.slot] : row.start) + row.count;
   }
 }

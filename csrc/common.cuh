@@ -67,11 +67,11 @@ template <int N> struct alignas(2 * N) Elements {
   __device__ static Elements load(const void* address) { return *static_cast<const Elements*>(address); }
   __device__ void store(void* address) const { *static_cast<Elements*>(address) = *this; }
   // As columns `first` on of a row, or where `places` sends those columns for an act-order weight.
-  __device__ void place(Element* row, int first, const int* places) const {
-    if (!places) return store(row + first);
+  __device__ void place(Element* row, int first, const int* inverse_perm) const {
+    if (!inverse_perm) return store(row + first);
     int targets[N];
 #pragma unroll
-    for (int i = 0; i < N; i++) targets[i] = places[first + i];
+    for (int i = 0; i < N; i++) targets[i] = inverse_perm[first + i];
 #pragma unroll
     for (int i = 0; i < N; i++) row[targets[i]] = pairs[i / 2] >> i % 2 * 16;
   }

@@ -31,7 +31,7 @@ struct Weights {
   const float* bias;
   int rows;
   int spans;
-  int lead;
+  int column_offset;
 };
 
 // One span of one tile, in global or shared memory, as one lane sees it.

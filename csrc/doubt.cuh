@@ -3,7 +3,7 @@
 #include "step.cuh"
 
 struct Doubts {
-  const float* gaps;   // [slots, SECOND_GUESSES], in logits.
+  const float* gaps;   // [slots, ALTERNATES], in logits.
   float* log_errors;   // [slots]. The log of the draft's usual error in a gap, in units of FIRST_ERROR.
   const float* floor;  // Of the round's confidence.
 };
@@ -12,7 +12,7 @@ constexpr float FIRST_ERROR = 0.6f, LEARNING_RATE = 0.04f, MOST_LOG_ERROR = 2;
 
 // The chance that the error is larger than the gap and against it, if errors have a Laplace distribution.
 __device__ inline float doubt(const Doubts& doubts, int slot, int position) {
-  const float gap = doubts.gaps[slot * SECOND_GUESSES + position % SECOND_GUESSES];
+  const float gap = doubts.gaps[slot * ALTERNATES + position % ALTERNATES];
   return 0.5f * __expf(-gap / (FIRST_ERROR * __expf(doubts.log_errors[slot])));
 }
 

@@ -21,7 +21,7 @@ SMALL_KERNEL(finish_product, 384) {
   const int token = warp % outputs.tokens, stride = 32 * ROWS * ceil_div(warps - token, outputs.tokens);
   int first_row = warp / outputs.tokens * 32 * ROWS;
   Output<ROWS> output(outputs, token, first_row + ROWS * lane_id(), true);
-  const Adapter adapter = Adapter::of(outputs.low_rank, token, LOW_RANK);
+  const Adapter adapter = Adapter::of(outputs.lora, token, LORA);
   await_previous_kernel();
   for (float scale = 0; first_row < outputs.rows;) {
     Run<float, ROWS> parts[SPLITS] = {}, sum = {};
@@ -33,7 +33,7 @@ SMALL_KERNEL(finish_product, 384) {
     if (first_row < stride) scale = token_scale(outputs, token);
 #pragma unroll
     for (int i = 0; i < ROWS * SPLITS; i++) sum[i % ROWS] += parts[i / ROWS][i % ROWS];
-    output.write(outputs, sum, LOW_RANK && output.live ? expand<ROWS>(outputs.low_rank, token, output.row, adapter) : Run<float, ROWS>{}, scale);
+    output.write(outputs, sum, LORA && output.live ? expand<ROWS>(outputs.lora, token, output.row, adapter) : Run<float, ROWS>{}, scale);
     first_row += stride;
     output = Output<ROWS>(outputs, token, first_row + ROWS * lane_id(), true);
   }

@@ -33,8 +33,8 @@ struct Heads {
   float softcap;  // Zero for none.
 };
 
-__device__ inline float score_of(const Heads& heads, float product) {
-  const float score = __fmul_rn(product, heads.scale);
+__device__ inline float score_of(const Heads& heads, float matmul) {
+  const float score = __fmul_rn(matmul, heads.scale);
   return heads.softcap ? __fmul_rn(heads.softcap, tanhf(__fdividef(score, heads.softcap))) : score;
 }
 

@@ -4,8 +4,8 @@
 #include "step.cuh"
 
 struct Args {
-  const Row* rows;
-  const int* row_count;
+  const Segment* rows;
+  const int* segment_count;
   const int* lengths;
   int* history;
   int history_stride;
@@ -15,8 +15,8 @@ constexpr int THREADS = 1024, POSITION_BITS = 26;
 
 KERNEL(look_up, THREADS, 1) {
   __shared__ int best;
-  if (blockIdx.x >= *args.row_count) return;
-  const Row row = args.rows[blockIdx.x];
+  if (blockIdx.x >= *args.segment_count) return;
+  const Segment row = args.rows[blockIdx.x];
   int* history = args.history + int64_t(row.slot) * args.history_stride;
   const int last = args.lengths[row.slot];
   if (threadIdx.x == 0) best = last - 1;

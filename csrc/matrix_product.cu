@@ -68,7 +68,7 @@ __device__ void stream_weights(const Args& args, WeightRing& ring, const Item& i
 
 __device__ void stream_activations(const Args& args, ActivationRing& ring, const Item& item) {
   for (int box = item.first_span * BOXES; box < item.end_span * BOXES; box++) {
-    ring.copy_shared_box<TOKENS>(ring.begin_fill(BOX_BYTES), args.x, item.first_token, 64 * box - args.weights.lead);
+    ring.copy_shared_box<TOKENS>(ring.begin_fill(BOX_BYTES), args.x, item.first_token, 64 * box - args.weights.column_offset);
     ring.end_fill();
   }
 }

@@ -1,21 +1,21 @@
 // Turns a product's sums into its outputs. Rounding is spelled out, so every kernel that does it gets the same bits.
 //
 // Norm:     with `squares`, x still lacked the division of its RMSNorm, which is applied to y instead.
-// LOW_RANK: adds each token's adapter, after `shrink`.
+// LORA: adds each token's adapter, after `shrink`.
 // EPILOGUE: STORE, STORE_FLOAT: out = y.
 //           SILU, GELU: a tile is 8 gate rows, then their 8 up rows; out = activation(gate) * up.
 //           ADD_NORM: residual += y; out = residual * gain / gain_peak; next_squares[t, tile] = the tile's sum of
 //           residual^2. That is the next product's x and squares, so a norm costs no kernel.
 //           With `places`, out's columns go where an act-order weight will want them.
 #pragma once
-#include "low_rank.cuh"
+#include "lora.cuh"
 
 struct Outputs {
-  LowRank low_rank;
+  LoraPool lora;
   const float* row_scales;
   const float* bias;
   const float* squares;
-  const int* places;
+  const int* inverse_perm;
   void* out;
   Element* residual;
   const float* gain;
@@ -59,7 +59,7 @@ template <int N> class Output {
     if (!live) return;
     if (outputs.row_scales) row_scales = Run<float, N>::load(outputs.row_scales + row);
     if (outputs.bias) bias = Run<float, N>::load(outputs.bias + row);
-    if (EPILOGUE == ADD_NORM && outputs.places) places = Run<int, N>::load(outputs.places + row);
+    if (EPILOGUE == ADD_NORM && outputs.inverse_perm) inverse_perm = Run<int, N>::load(outputs.inverse_perm + row);
     if (EPILOGUE == ADD_NORM) gain = Run<float, N>::load(outputs.gain + row);
   }
 
@@ -102,12 +102,12 @@ template <int N> class Output {
     if (!live) return;
     sum.store(outputs.residual + token * outputs.out_stride + row);
     if (row % TILE_ROWS == 0) outputs.next_squares[token * squares_stride(outputs.rows) + row / TILE_ROWS] = total;
-    if (!outputs.places) return scaled.store(out + row);
+    if (!outputs.inverse_perm) return scaled.store(out + row);
 #pragma unroll
-    for (int i = 0; i < N; i++) out[places[i]] = scaled[i];
+    for (int i = 0; i < N; i++) out[inverse_perm[i]] = scaled[i];
   }
 
   Run<float, N> row_scales = {}, bias = {}, gain = {};
-  Run<int, N> places = {};
+  Run<int, N> inverse_perm = {};
   Run<Element, N> residual = {};
 };

@@ -19,7 +19,7 @@ struct Args {
   const int* page_table;
   float* partials;  // [splits, query_heads, PARTIAL_FLOATS]
   int* counters;    // [splits, packs]; zero before and after.
-  const int* places;
+  const int* inverse_perm;
   Element* out;
   int page_stride;
 };
@@ -66,7 +66,7 @@ struct Item {
 
 // Whether the token's own key and value are missing from the pages as they are loaded.
 __device__ bool appends(const Args& args, const Item& item) {
-  return (PREPARE ? args.heads.keys != nullptr : item.split.token.aside) && item.split.index + 1 == item.split.count;
+  return (PREPARE ? args.heads.keys != nullptr : item.split.token.is_alternate) && item.split.index + 1 == item.split.count;
 }
 
 template <int DIM> __device__ void load_round(PageRing& ring, const Boxed& pages, int first_row, int count) {
@@ -246,7 +246,7 @@ template <int BATCH> struct Merged {
   __device__ void store_output(const Args& args, int64_t token, int head, int column) const {
     const float inverse = __fdividef(1, total);
     Elements<4>::from({values[0] * inverse, values[1] * inverse, values[2] * inverse, values[3] * inverse})
-        .place(args.out + token * args.heads.query_heads * VALUE_DIM, head * VALUE_DIM + column, args.places);
+        .place(args.out + token * args.heads.query_heads * VALUE_DIM, head * VALUE_DIM + column, args.inverse_perm);
   }
 };
 

@@ -11,7 +11,7 @@ struct Args {
   Logits logits;
   const Band* bands;
   Result* results;
-  int* second_guesses;
+  int* alternates;
   float* gaps;
   int purpose;
 };
@@ -164,12 +164,12 @@ KERNEL(pick_token, THREADS, 1) {
   const Search search = {adjusted, peaks, bands, logits.token_limit};
   const Draw draw(sampling, token.position);
   if (finite && !sampling.score) id = draw_token(search, band, sampling, draw);
-  if (args.purpose == GUESS) {
+  if (args.purpose == DRAFT) {
     const Candidate second = finite ? runner_up(search, band, draw, id) : Candidate{0, 0};
     if (threadIdx.x > 0) return;
-    const int place = token.slot * SECOND_GUESSES + (token.position + 1) % SECOND_GUESSES;
+    const int place = token.slot * ALTERNATES + (token.position + 1) % ALTERNATES;
     const float gap = fabsf(scored(search, draw, id).score - second.score) * (draw.is_greedy() ? 1 : sampling.temperature);
-    next = id, args.second_guesses[place] = min(second.id, search.limit - 1), args.gaps[place] = finite ? gap : 0;
+    next = id, args.alternates[place] = min(second.id, search.limit - 1), args.gaps[place] = finite ? gap : 0;
     return;
   }
   if (finite && sampling.top_logprobs > 0)

@@ -22,7 +22,7 @@ __device__ void prepare(const Heads& heads, const Token& token, int index, int h
     append_key(heads, token, index, kv_head);
   } else {
     append_value(heads, token, index, kv_head - heads.kv_heads);
-    for (int at = token.kv_index + 1; token.ends_row && at % PAGE_TOKENS; at++)
+    for (int at = token.kv_index + 1; token.ends_segment && at % PAGE_TOKENS; at++)
       Head<VALUE_DIM>().store_cached(value_at(heads, kv_head - heads.kv_heads, at));
   }
 }

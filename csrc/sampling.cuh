@@ -39,10 +39,10 @@ struct Candidate {
 };
 
 constexpr int MAX_TOP_LOGPROBS = 20;
-constexpr int DROPPED = -2, UNMADE = -3;
+constexpr int REJECTED = -2, NOT_DRAFTED = -3;
 
 struct Result {
-  int id;  // -1 if the logits were not finite, DROPPED after a wrong guess, and UNMADE where guessing had stopped.
+  int id;  // -1 if the logits were not finite, REJECTED after a wrong guess, and NOT_DRAFTED where guessing had stopped.
   float logprob;
   Candidate top[MAX_TOP_LOGPROBS];
 };

@@ -3,10 +3,10 @@
 // Shapes:  x [tokens, columns], columns % 8 == 0.
 // Launch:  blocks take items in turn: one row of `down` for one token.
 // Order:   thread i sums pieces i, i + 512, ... of 8 columns, then block_sum. It depends on the columns alone.
-#include "low_rank.cuh"
+#include "lora.cuh"
 
 struct Args {
-  LowRank low_rank;
+  LoraPool lora;
   const Element* x;
   int tokens;
   int columns;
@@ -16,10 +16,10 @@ struct Args {
 constexpr int THREADS = 512, IN_FLIGHT = 4;
 
 SMALL_KERNEL(shrink, THREADS) {
-  const LowRank& low_rank = args.low_rank;
+  const LoraPool& lora = args.lora;
   if (RELEASES) release_next_kernel();
   // A lane keeps one token's adapter. Its weights are fetched into L2 while the previous kernel still runs.
-  const Adapter own = Adapter::of(low_rank, lane_id(), lane_id() < args.tokens);
+  const Adapter own = Adapter::of(lora, lane_id(), lane_id() < args.tokens);
   int largest_rank = 0;
   for (int token = 0, previous = -1; token < args.tokens; token++) {
     const int64_t adapter = own.of_lane(token).index;
@@ -27,9 +27,9 @@ SMALL_KERNEL(shrink, THREADS) {
     if (adapter == previous || rank == 0) continue;
     previous = adapter, largest_rank = max(largest_rank, rank);
     for (int at = 16 * thread_in_grid(); at < rank * args.columns; at += 16 * threads_in_grid())
-      prefetch(low_rank.down + adapter * low_rank.width * args.columns + at);
+      prefetch(lora.down + adapter * lora.width * args.columns + at);
     for (int i = thread_in_grid(); i < args.rows * sectors; i += threads_in_grid())
-      prefetch(low_rank.up + int64_t(i / sectors) * low_rank.up_stride + adapter * low_rank.width + i % sectors * 16);
+      prefetch(lora.up + int64_t(i / sectors) * lora.up_stride + adapter * lora.width + i % sectors * 16);
   }
   await_previous_kernel();
 
@@ -37,7 +37,7 @@ SMALL_KERNEL(shrink, THREADS) {
     const int row = item / args.tokens, token = item % args.tokens;
     const int64_t adapter = own.of_lane(token).index;
     if (row >= own.of_lane(token).rank) continue;
-    const Element* down = low_rank.down + (adapter * low_rank.width + row) * args.columns;
+    const Element* down = lora.down + (adapter * lora.width + row) * args.columns;
     float sum = 0;
     for (int base = 8 * threadIdx.x; base < args.columns; base += IN_FLIGHT * 8 * THREADS) {
       Elements<8> weights[IN_FLIGHT] = {}, x[IN_FLIGHT] = {};
@@ -49,6 +49,6 @@ SMALL_KERNEL(shrink, THREADS) {
       for (int i = 0; i < 8 * IN_FLIGHT; i++) sum = fmaf(weights[i / 8][i % 8], x[i / 8][i % 8], sum);
     }
     sum = block_sum(sum);
-    if (threadIdx.x == 0) low_rank.shrunk[token * low_rank.width + row] = sum;
+    if (threadIdx.x == 0) lora.shrunk[token * lora.width + row] = sum;
   }
 }

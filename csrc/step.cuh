@@ -2,12 +2,12 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int PAGE_TOKENS = 16, QUERY_TILE = 128, SECOND_GUESSES = 8;
+constexpr int PAGE_TOKENS = 16, QUERY_TILE = 128, ALTERNATES = 8;
 
 // What a pass over the model is for: see kernels/state.py.
-enum Purpose { PLAIN, GUESS, VERIFY, FOLLOW };
+enum Purpose { PLAIN, DRAFT, VERIFY, DRAFT_PREFILL };
 
-struct Row {
+struct Segment {
   int slot, start, count, logits;  // A negative start means the slot's length.
   int first_token, first_logits;
   int guesses;  // At most, in a round. The row is then its latest token, its guesses, second guesses, and padding.
@@ -17,8 +17,8 @@ struct alignas(16) Token {
   int id, slot, position;
   int kv_index;  // Where its key and value go in a head's pages. Negative for padding, as are the slot and adapter.
   int angle_row, adapter;
-  int ends_row;  // Of a tiled step.
-  int aside;     // A second guess: its key and value go to a spare row of the pool.
+  int ends_segment;  // Of a tiled step.
+  int is_alternate;     // A second guess: its key and value go to a spare row of the pool.
 };
 
 // One token's attention over positions begin to end, of which those under `first` are outside its window.

@@ -25,7 +25,7 @@ struct Scratch {
   SharedTable table;
   Elements<8> x[WARPS][AHEAD][CHUNKS][4 * TOKENS];
   float4 partial[2][WARPS][8][TOKENS / 2];  // Two tiles are finished at a time, an output a thread.
-  float token_scale[8], adapted[TOKENS][LOW_RANK ? ADAPTED_TILES * TILE_ROWS : 1];
+  float token_scale[8], adapted[TOKENS][LORA ? ADAPTED_TILES * TILE_ROWS : 1];
 };
 using WeightRing = Ring<least(12, (SHARED_BYTES - sizeof(Scratch) - 256) / SLOT_BYTES), SLOT_BYTES, WARPS>;
 struct Shared {
@@ -63,7 +63,7 @@ class Inputs {
         staged(scratch.x[0][0][0] + kept(warp * AHEAD * CHUNKS * LANES + lane_id())),
         // A lane without a token has no column.
         columns(kept(lane_id() < 4 * args.outputs.tokens ? args.columns : 0)),
-        first_column(kept(warp * Decoder::SPAN + lane_id() % 4 * 8 - args.weights.lead)),
+        first_column(kept(warp * Decoder::SPAN + lane_id() % 4 * 8 - args.weights.column_offset)),
         end(args.weights.spans * Decoder::SPAN) {}
 
   __device__ void begin() {
@@ -124,7 +124,7 @@ __device__ void apply_adapters(const Outputs& outputs, Adapter own, int first_ti
   for (int first = 0; first < rows * outputs.tokens; first += THREADS) {
     const int token = (first + threadIdx.x) / rows, row = (first + threadIdx.x) % rows;
     const Adapter adapter = own.of_lane(token % 32);
-    if (token < outputs.tokens) scratch.adapted[token][row] = expand<1>(outputs.low_rank, token, first_row + row, adapter)[0];
+    if (token < outputs.tokens) scratch.adapted[token][row] = expand<1>(outputs.lora, token, first_row + row, adapter)[0];
   }
 }
 
@@ -144,7 +144,7 @@ KERNEL(vector_product, THREADS + 32, 2) {
   if (warp == WARPS) return stream_weights(args.weights, ring, first_tile, end_tile);
 
   Output<1> output = output_of_thread(args, first_tile, min(end_tile, first_tile + TILES));
-  const Adapter adapter = Adapter::of(args.outputs.low_rank, lane_id(), LOW_RANK && lane_id() < args.outputs.tokens);
+  const Adapter adapter = Adapter::of(args.outputs.lora, lane_id(), LORA && lane_id() < args.outputs.tokens);
   scratch.table.fill(args.weights, THREADS);
   if (CODE == TABLE4) sync_first<THREADS>();
   Inputs inputs(args, scratch, warp);
@@ -157,7 +157,7 @@ KERNEL(vector_product, THREADS + 32, 2) {
   for (int tile = first_tile; tile < end_tile; tile += TILES) {
     const int pass_end = min(end_tile, tile + TILES);
     if (tile > first_tile) output = output_of_thread(args, tile, pass_end), output.read_inputs(args.outputs);
-    if (LOW_RANK && (tile - first_tile) % ADAPTED_TILES == 0) {
+    if (LORA && (tile - first_tile) % ADAPTED_TILES == 0) {
       if (tile > first_tile) sync_first<THREADS>();
       apply_adapters(args.outputs, adapter, tile, end_tile, scratch);
     }
@@ -184,7 +184,7 @@ KERNEL(vector_product, THREADS + 32, 2) {
         const uint32_t row = current.row % TILE_ROWS, token = current.token;
 #pragma unroll
         for (int w = 0; w < WARPS; w++) y += (&scratch.partial[threadIdx.x / 128][w][row % 8][token / 2].x)[row / 8 * 2 + token % 2];
-        if (LOW_RANK) adapted = scratch.adapted[token][(current.row - first_tile * TILE_ROWS) % (ADAPTED_TILES * TILE_ROWS)];
+        if (LORA) adapted = scratch.adapted[token][(current.row - first_tile * TILE_ROWS) % (ADAPTED_TILES * TILE_ROWS)];
       }
       current.write(args.outputs, {y}, {adapted}, scratch.token_scale[current.token]);
     }

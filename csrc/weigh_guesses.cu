@@ -7,24 +7,24 @@
 
 struct Args {
   Doubts doubts;
-  const Row* rows;
-  const int* row_count;
+  const Segment* rows;
+  const int* segment_count;
   const int* lengths;
-  const int* guessed;
+  const int* drafted;
   int* goes_on;
   uint64_t condition;  // Of the loop around this kernel, in a graph.
   int in_graph;
 };
 
 KERNEL(weigh_guesses, 32, 1) {
-  const int row_count = *args.row_count, guessed = *args.guessed;
+  const int segment_count = *args.segment_count, drafted = *args.drafted;
   float confidence = 0;
-  if (lane_id() < row_count) {
-    const Row row = args.rows[lane_id()];
-    confidence = guessed < row.guesses;
-    for (int i = 1; i <= guessed && confidence > 0; i++) confidence *= 1 - doubt(args.doubts, row.slot, args.lengths[row.slot] + i);
+  if (lane_id() < segment_count) {
+    const Segment row = args.rows[lane_id()];
+    confidence = drafted < row.guesses;
+    for (int i = 1; i <= drafted && confidence > 0; i++) confidence *= 1 - doubt(args.doubts, row.slot, args.lengths[row.slot] + i);
   }
-  const bool goes_on = warp_sum(confidence) > *args.doubts.floor * row_count;
+  const bool goes_on = warp_sum(confidence) > *args.doubts.floor * segment_count;
   if (lane_id() > 0) return;
   *args.goes_on = goes_on;
   if (args.in_graph) set_graph_condition(args.condition, goes_on);

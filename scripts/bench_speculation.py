@@ -79,7 +79,7 @@ def main() -> None:
         nargs=4,
         type=float,
         default=[5.15, 1.91, 5.39, 5.8],
-        metavar=("STEP", "GUESS", "VERIFY_8", "VERIFY_16"),
+        metavar=("STEP", "DRAFT", "VERIFY_8", "VERIFY_16"),
         help="the larger model's milliseconds; by default the 8B bf16 shape's on an H100",
     )
     args, serve_flags = parser.parse_known_args()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from oarlock import AsyncClient, Client
-from oarlock.core.messages import PULSE_SECONDS
+from oarlock.core.messages import HEARTBEAT_SECONDS
 from tests.cli.process import serving
 from tests.driver.expect import health, status
 from tests.driver.toy import VOCAB_SIZE, write_toy
@@ -26,7 +26,7 @@ def test_the_fullest_steps_fit_the_memory_that_start_up_set_aside(serve_on, devi
         return client.generate(token_ids=[first] * 500, ignore_eos=True, **options)
 
     def used_bytes():
-        time.sleep(2 * PULSE_SECONDS)
+        time.sleep(2 * HEARTBEAT_SECONDS)
         return client.status().replicas[0].ranks[0].used_bytes
 
     lora = tuple(f"{name}={path}" for name, path in adapters.items())

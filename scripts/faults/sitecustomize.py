@@ -38,7 +38,7 @@ def _arm(*_: object) -> None:
     usual = Runner.launch
 
     def launch(runner: Runner, plan: Any) -> None:
-        if any(row.start != CONTINUE for row in plan.rows) != (phase == "prefill"):
+        if any(row.start != CONTINUE for row in plan.segments) != (phase == "prefill"):
             return usual(runner, plan)
         Collectives.all_reduce = fire  # The other ranks are left waiting in it.
         usual(runner, plan)

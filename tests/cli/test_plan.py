@@ -65,14 +65,14 @@ def test_the_plan_is_what_a_loaded_decoder_holds(tmp_path, family, write, option
     target, options = Target(emulated=True, portable=False, cache=tmp_path), {"max_streams": 8} | options
     loaded = LocalRank(folder, target, pages=4, **options).decoder
     settings = Settings(model=str(folder), **options)
-    planned, _ = empty_decoders(settings, folder, 0, target.launcher(loaded.context.backend.dtype))
+    planned, _ = empty_decoders(settings, folder, 0, target.launcher(loaded.context.backend.ops.dtype))
     assert choices(planned) == choices(loaded)
 
     needs, buffers = memory_needs(planned), loaded.context.buffers
     assert needs == memory_needs(loaded) and bool(needs["adapters"]) == ("lora_folder" in options)
     scratch = [buffers.view(region, torch.uint8, buffers.size(region)) for region in Region]
     assert needs["buffers"] == allocated_bytes([*scratch, loaded.context.backend.state.words])
-    pages = [part for layer in loaded.pool.layers.values() for part in layer]
+    pages = [part for layer in loaded.kv_cache.layers.values() for part in layer]
     assert planned.pool.token_bytes * pages[0].shape[1] == allocated_bytes(pages)
 
     # Norms, biases, RoPE's angles and column orders are small, and the plan leaves them out.
@@ -103,7 +103,7 @@ def test_every_step_fits_the_planned_buffers(llama_8b, gpu, weights):
     spec, settings = read_spec(llama_8b), Settings(model="", random_weights=weights, lora_folder=".")
     decoder, _ = empty_decoders(settings, llama_8b, 0, Recorder(GPUS[gpu], torch.bfloat16, llama_8b))
     planned = memory_needs(decoder)
-    decoder.pool.allocate(8)
+    decoder.kv_cache.allocate(8)
     for work in step_work(decoder, spec.vocab_size).values():
         work()
     assert memory_needs(decoder) == planned

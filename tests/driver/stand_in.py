@@ -13,9 +13,9 @@ from oarlock.core.messages import (
     AdapterRead,
     Cancel,
     DropAdapter,
+    Heartbeat,
     Outputs,
     Progress,
-    Pulse,
     RankStatus,
     Ready,
     ToControl,
@@ -61,7 +61,7 @@ class StandIn(threading.Thread):
         self.control = Channel.connect(control_address, secret, receives=ToControl)
         self.script, self.capacity, self.step_seconds, self.burst = script, capacity, step_seconds, burst
         self.requests, self.cancelled, self.open, self.adapters = [], [], {}, {}
-        self.alive, self.pulsing, self.stepping, self.odometer = True, True, True, 0
+        self.alive, self.pulsing, self.stepping, self.progress = True, True, True, 0
 
     def run(self):
         threading.Thread(target=self.answer_control, daemon=True).start()
@@ -80,7 +80,7 @@ class StandIn(threading.Thread):
         for output in outputs:
             if output.finish:
                 del self.open[output.id]
-        self.odometer += 1
+        self.progress += 1
         self.channel.send(Outputs(outputs, used_pages=len(self.open), running=len(self.open)))
 
     def answer_control(self):
@@ -89,7 +89,7 @@ class StandIn(threading.Thread):
         with suppress(ChannelClosed), closing(self.control):
             while self.alive:
                 if self.pulsing:
-                    self.control.send(Pulse(RankStatus(0, "here", 7, "cuda:0", 10**9, 8 * 10**9), self.odometer))
+                    self.control.send(Heartbeat(RankStatus(0, "here", 7, "cuda:0", 10**9, 8 * 10**9), self.progress))
                 for message in self.control.receive(wait=False):
                     if isinstance(message, AdapterPiece):
                         weights += message.data

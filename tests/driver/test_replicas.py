@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from oarlock.core.messages import Pulse, RankStatus
+from oarlock.core.messages import Heartbeat, RankStatus
 from oarlock.driver.watchdog import Hang, Watchdog
 from tests.cli.process import COMMAND
 from tests.driver.expect import eventually, health, status
@@ -65,7 +65,7 @@ def test_a_stream_outlives_any_number_of_replicas_with_no_token_lost_or_repeated
             lost = busy(crew)
             lost.alive = False
             lost.join()
-            eventually(lambda: any(each.alive and each.open and each.odometer > 20 for each in crew))
+            eventually(lambda: any(each.alive and each.open and each.progress > 20 for each in crew))
             tokens += tokens_of(itertools.islice(stream, 30))
         assert tokens == list(map(count, range(len(tokens))))
         assert len({request.sampling.seed for replica in crew for request in replica.requests}) == 1
@@ -112,8 +112,8 @@ def test_a_hung_replica_is_replaced_and_an_idle_one_is_not(drive_crew, symptom):
 
 
 def test_slow_work_is_no_hang_and_silence_names_its_rank():
-    def pulse(rank, odometer):
-        return Pulse(RankStatus(rank, "host", 1, "cpu"), odometer)
+    def pulse(rank, progress):
+        return Heartbeat(RankStatus(rank, "host", 1, "cpu"), progress)
 
     watchdog = Watchdog(ranks=2, step_tokens=8192)
     for tick in range(100):

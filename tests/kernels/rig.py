@@ -6,10 +6,10 @@ import torch
 
 from oarlock.core.plan import StepLimits
 from oarlock.kernels.buffers import Buffers, Region
-from oarlock.kernels.cuda.backend import CudaBackend
+from oarlock.kernels.cuda.backend import cuda_backend
 from oarlock.kernels.cuda.runtime.gpu import H100, Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.reference.backend import ReferenceBackend
+from oarlock.kernels.reference.backend import reference_backend
 from oarlock.kernels.state import DeviceState
 from tests.kernels.emulator.launcher import EmulatingLauncher
 
@@ -43,8 +43,8 @@ class Rig:
         for region in Region:
             self.buffers.reserve(region, torch.uint8, (64 if region is Region.WORKSPACE else 4) << 20)
         self.buffers.allocate()
-        self.cuda = CudaBackend(target.launcher(dtype), self.buffers, DeviceState(limits, self.device))
-        self.reference = ReferenceBackend(DeviceState(limits, CPU))
+        self.cuda = cuda_backend(target.launcher(dtype), self.buffers, DeviceState(limits, self.device))
+        self.reference = reference_backend(DeviceState(limits, CPU))
         self.generator = torch.Generator().manual_seed(0)
 
     def random(self, *shape, scale=1.0):
@@ -60,8 +60,8 @@ class Rig:
     def begin_step(self, shape):
         """On both back ends, from the reference's state."""
         self.cuda.state.words.copy_(self.reference.state.words)
-        self.cuda.begin_step(shape)
-        self.reference.begin_step(shape)
+        self.cuda.ops.begin_step(shape)
+        self.reference.ops.begin_step(shape)
         self.settle()
 
     def settle(self):

@@ -59,7 +59,7 @@ class Case:
         gains = [rig.random(key_dim) if shape.norms else None for _ in range(2)]
         self.heads = Heads(spec, shard, rope_angles(rope, CONTEXT, "cpu"), 1e-3, *gains)
         self.rows, self.width = rows, len(shape.queries) * value_dim
-        rig.cuda.expect_attention(self.heads)
+        rig.cuda.ops.reserve_attention(self.heads)
 
         counts = [ceil_div(start + count, PAGE_TOKENS) for start, count in rows]
         pool = [torch.full((len(shard.kv), sum(counts) * PAGE_TOKENS, dim), torch.nan) for dim in (key_dim, value_dim)]
@@ -78,14 +78,14 @@ class Case:
         for index, slot in enumerate(slots):
             start, count = self.rows[slot]
             state.lengths[slot] = start
-            state.rows[index] = torch.tensor([slot, -1 if slot % 2 else start, count, 1, first, index, 0])
+            state.segments[index] = torch.tensor([slot, -1 if slot % 2 else start, count, 1, first, index, 0])
             first += count
-        state.row_count[0] = len(slots)
+        state.segment_count[0] = len(slots)
         step = StepShape(first + padding, decoding)
         self.rig.begin_step(step)
         return step, torch.cat([*(self.inputs[slot] for slot in slots), torch.zeros(padding, sum(self.widths))])
 
-    def run(self, slots, decoding, separate=False, padding=2, shared_pool=None, places=None):
+    def run(self, slots, decoding, separate=False, padding=2, shared_pool=None, inverse_perm=None):
         rig, (step, packed) = self.rig, self.begin(slots, padding, decoding)
         qkv = [part.contiguous() if separate else part for part in rig.ours(packed).split(self.widths, dim=1)]
         pool = KvPages(*(part.to(rig.device, copy=True) if self.shape.fp8 else rig.ours(part) for part in self.pool))
@@ -93,14 +93,14 @@ class Case:
         heads = replace(self.heads, **{name: t.to(rig.device) for name, t in tensors.items() if t is not None})
         out = rig.poisoned(len(packed), self.width)
         rig.settle()
-        rig.cuda.attend(Qkv(*qkv[: 1 if shared_pool else 3]), heads, shared_pool or pool, step, places, out)
+        rig.cuda.ops.attend(Qkv(*qkv[: 1 if shared_pool else 3]), heads, shared_pool or pool, step, inverse_perm, out)
         assert not rig.buffers.view(Region.COUNTERS, torch.int32, 4096).any()
         return out[:-padding], pool
 
     def check(self, slots, got):
         step, packed = self.begin(slots, 0)
         want, pool = torch.empty(len(packed), self.width), KvPages(*(part.clone() for part in self.pool))
-        self.rig.reference.attend(Qkv(*packed.split(self.widths, dim=1)), self.heads, pool, step, None, want)
+        self.rig.reference.ops.attend(Qkv(*packed.split(self.widths, dim=1)), self.heads, pool, step, None, want)
         for ours, theirs in zip(got[1], pool, strict=True):
             written = ~theirs.float().isnan().any(-1)
             assert not ours.cpu().float()[~written].nan_to_num().any()
@@ -108,7 +108,9 @@ class Case:
             self.rig.assert_close(ours.cpu().float()[written], theirs.float()[written], roundings)
         if self.shape.fp8:  # A value near a tie may have been rounded the other way.
             queries = Qkv(packed[:, : self.widths[0]])
-            self.rig.reference.attend(queries, self.heads, KvPages(*(part.cpu() for part in got[1])), step, None, want)
+            self.rig.reference.ops.attend(
+                queries, self.heads, KvPages(*(part.cpu() for part in got[1])), step, None, want
+            )
         self.rig.assert_close(got[0], want, roundings=4)
 
 
@@ -127,8 +129,8 @@ def test_short_rows_match_reference_and_can_be_written_in_any_order(target, geom
     case = Case(target, geometry, [(0, 13), (1530, 9), (100, 1), (90, 7)])
     plain = case.run(range(4), decoding=False)
     case.check(range(4), plain)
-    places = torch.randperm(case.width, generator=case.rig.generator).int().to(case.rig.device)
-    assert torch.equal(case.run(range(4), decoding=False, places=places)[0][:, places], plain[0])
+    inverse_perm = torch.randperm(case.width, generator=case.rig.generator).int().to(case.rig.device)
+    assert torch.equal(case.run(range(4), decoding=False, inverse_perm=inverse_perm)[0][:, inverse_perm], plain[0])
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)

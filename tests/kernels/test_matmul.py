@@ -8,7 +8,7 @@ from oarlock.core.arithmetic import round_up
 from oarlock.core.settings import RandomFormat
 from oarlock.kernels.cuda.matmul import launch as products
 from oarlock.kernels.cuda.matmul.gemm_tiling import TILES, MatrixTiling
-from oarlock.kernels.operands import Activations, LowRank, Product, ProductKernel
+from oarlock.kernels.operands import Activations, LoraPool, Matmul, MatmulKernel
 from oarlock.kernels.state import ADAPTER, ID, StepShape
 from oarlock.models.builder import make_norm
 from oarlock.weights.dialects.dialect import Part
@@ -17,7 +17,7 @@ from oarlock.weights.formats.quantized import Code, Fp8Activations, QuantizedWei
 from oarlock.weights.sources.random_weights import Draws, projections_in
 from tests.kernels.rig import CPU, Rig
 
-VECTOR, MATRIX, LIBRARY, FP8, MATRIX_FP8 = ProductKernel
+VECTOR, MATRIX, LIBRARY, FP8, MATRIX_FP8 = MatmulKernel
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 QUANTIZED = [name for name in get_args(RandomFormat) if name != "bf16"]
 ODD = ["cut-g32", "cut-g384", "cut-int8", "corrected"]
@@ -40,14 +40,14 @@ def make_weight(rig, form, rows, columns):
         draws, recipe = Draws(rig.generator, CPU, rig.dtype), projections_in(form)("q_proj")
         part = Part(form, (rows, columns), range(rows), range(columns))
         return draws.quantized(recipe, part, order_seed=0) if recipe else draws.dense(part, gain=1)
-    code, group, lead = {"cut-g32": (Code.UINT4, 32, 24), "cut-g384": (Code.UINT4, 384, 200)}.get(
+    code, group, column_offset = {"cut-g32": (Code.UINT4, 32, 24), "cut-g384": (Code.UINT4, 384, 200)}.get(
         form, (Code.UINT8, 64, 8)
     )
-    groups, levels, random = (rows, -(-(lead + columns) // group)), 2**code.bits, {"generator": rig.generator}
-    codes = torch.randint(256, (rows, -(-(lead + columns) * code.bits // 8)), dtype=torch.uint8, **random)
+    groups, levels, random = (rows, -(-(column_offset + columns) // group)), 2**code.bits, {"generator": rig.generator}
+    codes = torch.randint(256, (rows, -(-(column_offset + columns) * code.bits // 8)), dtype=torch.uint8, **random)
     zeros = torch.randint(levels, groups, dtype=torch.uint8, **random)
     return QuantizedWeight(
-        code, codes, columns, rig.random(*groups, scale=columns**-0.5 * 3 / levels), group, lead, zeros
+        code, codes, columns, rig.random(*groups, scale=columns**-0.5 * 3 / levels), group, column_offset, zeros
     )
 
 
@@ -61,9 +61,9 @@ def moved(weight, device):
 def packed(rig, weight, bias=True):
     """The same matrix for the kernels and for the reference."""
     offsets = rig.random(weight.shape[0]) if bias else None
-    ours = rig.cuda.pack(moved(weight, rig.device), rig.ours(offsets) if bias else None, 0)
+    ours = rig.cuda.ops.pack(moved(weight, rig.device), rig.ours(offsets) if bias else None, 0)
     rig.settle()
-    return ours, rig.reference.pack(weight, offsets, 0)
+    return ours, rig.reference.ops.pack(weight, offsets, 0)
 
 
 def weights(rig, form, rows, columns, bias=True):
@@ -75,7 +75,7 @@ def padded_input(rig, tokens, columns):
 
 
 def skip_unless_usable(rig, kernel, target):
-    if kernel not in rig.cuda.kernels:
+    if kernel not in rig.cuda.ops.kernels:
         pytest.skip("the matrix kernel is for sm_90")
     if kernel is LIBRARY and target.portable and target.emulated:
         pytest.skip("the same code as with Hopper's instructions")
@@ -99,8 +99,8 @@ def test_product_matches_reference(target, form, dtype, kernel):
         ours, theirs = weights(rig, form, rows, columns, bias=tokens != 13)
         x, want = padded_input(rig, tokens, columns), torch.empty(tokens, rows)
         got = rig.poisoned(tokens + 1, round_up(rows, 8) + 8)
-        rig.cuda.product(Activations(rig.ours(x)), Product(ours, kernel), got[:-1, :rows])
-        rig.reference.product(Activations(x), Product(theirs, kernel), want)
+        rig.cuda.ops.matmul(Activations(rig.ours(x)), Matmul(ours, kernel), got[:-1, :rows])
+        rig.reference.ops.matmul(Activations(x), Matmul(theirs, kernel), want)
         rig.assert_close(got[:-1, :rows], want, scale=want.abs().max())
         assert got[-1].isnan().all() and got[:, -8:].isnan().all()
 
@@ -119,10 +119,10 @@ def test_fp8_tensor_cores_match_a_reference_that_rounds_activations(target, form
     ours, theirs = packed(rig, weight)
     x = (rig.random(100, 4224) * torch.linspace(0.1, 3, 4224)).to(rig.dtype).float()
     want, unrounded = torch.empty(2, 100, 400)
-    rig.reference.product(Activations(x), Product(theirs, kernel), want)
-    rig.reference.product(Activations(x), Product(theirs, LIBRARY), unrounded)
+    rig.reference.ops.matmul(Activations(x), Matmul(theirs, kernel), want)
+    rig.reference.ops.matmul(Activations(x), Matmul(theirs, LIBRARY), unrounded)
     for got in (rig.poisoned(100, 400), rig.poisoned(100, 408)[:, :400]):
-        rig.cuda.product(Activations(rig.ours(x)), Product(ours, kernel), got)
+        rig.cuda.ops.matmul(Activations(rig.ours(x)), Matmul(ours, kernel), got)
         assert (got.cpu() - want).norm() < 0.25 * (unrounded - want).norm()
 
 
@@ -135,8 +135,8 @@ def test_every_tiling_of_the_matrix_kernel_matches_reference(target, form, kerne
     ours, theirs = weights(rig, form, rows, columns)
     x, got, want = rig.random(tokens, columns), rig.poisoned(tokens, rows // 2), torch.empty(tokens, rows // 2)
     monkeypatch.setattr(products, "matrix_tiling", lambda *_: MatrixTiling(*tile, 1 + tile[1] // 3, 1))
-    rig.cuda.gated_product(Activations(rig.ours(x)), Product(ours, kernel), "silu", got)
-    rig.reference.gated_product(Activations(x), Product(theirs, kernel), "silu", want)
+    rig.cuda.ops.gated_matmul(Activations(rig.ours(x)), Matmul(ours, kernel), "silu", got)
+    rig.reference.ops.gated_matmul(Activations(x), Matmul(theirs, kernel), "silu", want)
     rig.assert_close(got, want, roundings=3)
 
 
@@ -149,7 +149,7 @@ def test_logits_keep_float32(target, form, kernel):
         pytest.skip("torch has this product only on a GPU")
     ours, theirs = weights(rig, form, 301, 320)
     x, got = rig.random(35, 320), rig.poisoned(35, 304, dtype=torch.float32)
-    rig.cuda.product(Activations(rig.ours(x)), Product(ours, kernel), got[:, :301])
+    rig.cuda.ops.matmul(Activations(rig.ours(x)), Matmul(ours, kernel), got[:, :301])
     want = x @ theirs.data.to(rig.dtype).float().T + theirs.bias
     torch.testing.assert_close(got[:, :301].cpu(), want, atol=1e-4, rtol=0)
 
@@ -162,8 +162,8 @@ def test_gated_product_matches_reference(target, form, kernel, activation):
     skip_unless_usable(rig, kernel, target)
     ours, theirs = weights(rig, form, 2 * 200, 328)
     x, got, want = rig.random(37, 328) * 2, rig.poisoned(37, 200), torch.empty(37, 200)
-    rig.cuda.gated_product(Activations(rig.ours(x)), Product(ours, kernel), activation, got)
-    rig.reference.gated_product(Activations(x), Product(theirs, kernel), activation, want)
+    rig.cuda.ops.gated_matmul(Activations(rig.ours(x)), Matmul(ours, kernel), activation, got)
+    rig.reference.ops.gated_matmul(Activations(x), Matmul(theirs, kernel), activation, want)
     rig.assert_close(got, want, roundings=3)
 
 
@@ -174,33 +174,31 @@ def test_each_token_gets_its_own_adapter(target, tokens, kernel):
     ours, theirs = weights(rig, "int4", 2 * 72, 4200)
     ranks = torch.tensor([24, 0, 8], dtype=torch.int32)
     used = torch.arange(24) < ranks[:, None]
-    low_rank = LowRank(
-        rig.random(3, 24, 4200, scale=1 / 64) * used[..., None], rig.random(144, 3, 24) * used / 4, ranks
-    )
-    rig.cuda.expect_adapters(3, 24)
+    lora = LoraPool(rig.random(3, 24, 4200, scale=1 / 64) * used[..., None], rig.random(144, 3, 24) * used / 4, ranks)
+    rig.cuda.ops.reserve_lora(3, 24)
     state = rig.reference.state
     state.slots[:4, -2] = torch.tensor([0, -1, 2, 1])
     counts = [len(part) for part in torch.arange(tokens).chunk(4)]
     for slot, count in enumerate(counts):
-        state.rows[slot] = torch.tensor([slot, 0, count, 0, sum(counts[:slot]), 0, 0])
-    state.row_count[0] = len(counts)
+        state.segments[slot] = torch.tensor([slot, 0, count, 0, sum(counts[:slot]), 0, 0])
+    state.segment_count[0] = len(counts)
     rig.begin_step(StepShape(tokens, adapters=True))
     assert state.tokens[0, ADAPTER] == 0
 
     x, got, want = rig.random(tokens, 4200), rig.poisoned(tokens, 72), torch.empty(tokens, 72)
-    on_device = LowRank(rig.ours(low_rank.down), rig.ours(low_rank.up), ranks.to(rig.device))
+    on_device = LoraPool(rig.ours(lora.down), rig.ours(lora.up), ranks.to(rig.device))
     rig.settle()
-    rig.cuda.gated_product(Activations(rig.ours(x)), Product(ours, kernel, on_device), "silu", got)
-    rig.reference.gated_product(Activations(x), Product(theirs, kernel, low_rank), "silu", want)
+    rig.cuda.ops.gated_matmul(Activations(rig.ours(x)), Matmul(ours, kernel, on_device), "silu", got)
+    rig.reference.ops.gated_matmul(Activations(x), Matmul(theirs, kernel, lora), "silu", want)
     rig.assert_close(got, want, roundings=4)
 
 
 def down_norm_up(backend, x, residual, down, norm, up):
     normed, out = torch.empty_like(residual), residual.new_empty(len(x), up.rows)
-    x = backend.product_add_norm(
-        Activations(x), Product(down, VECTOR), residual, replace(norm, places=up.places), normed
+    x = backend.ops.matmul_add_norm(
+        Activations(x), Matmul(down, VECTOR), residual, replace(norm, inverse_perm=up.inverse_perm), normed
     )
-    backend.product(x, Product(up, VECTOR), out)
+    backend.ops.matmul(x, Matmul(up, VECTOR), out)
     return out
 
 
@@ -233,8 +231,8 @@ def test_partial_sums_of_many_tokens_go_straight_into_the_norm(target):
     ours, theirs = weights(rig, "int4", 72, 3000)
     x, residual, gain = rig.random(40, 3000), rig.random(40, 72), rig.random(72)
     got, want, norm = rig.poisoned(40, 72), torch.empty(40, 72), make_norm(gain.to(rig.device), 1e-5)
-    rig.cuda.product_add_norm(Activations(rig.ours(x)), Product(ours, MATRIX), rig.ours(residual), norm, got)
-    rig.reference.product_add_norm(Activations(x), Product(theirs, MATRIX), residual, make_norm(gain, 1e-5), want)
+    rig.cuda.ops.matmul_add_norm(Activations(rig.ours(x)), Matmul(ours, MATRIX), rig.ours(residual), norm, got)
+    rig.reference.ops.matmul_add_norm(Activations(x), Matmul(theirs, MATRIX), residual, make_norm(gain, 1e-5), want)
     rig.assert_close(got, want, roundings=3)
 
 
@@ -245,7 +243,7 @@ def test_embedding_matches_reference_and_is_zero_for_rows_held_elsewhere(target,
     for state in (rig.cuda.state, rig.reference.state):
         state.tokens[:6, ID] = torch.tensor([12, 9, 10, 39, 38, 21])
     got, want = rig.poisoned(6, 4200), torch.empty(6, 4200)
-    rig.cuda.embed(ours, 10, 3.0, got)
-    rig.reference.embed(theirs, 10, 3.0, want)
+    rig.cuda.ops.embed(ours, 10, 3.0, got)
+    rig.reference.ops.embed(theirs, 10, 3.0, want)
     assert want.any(1).tolist() == [True, False, True, False, True, True]
     rig.assert_close(got, want)

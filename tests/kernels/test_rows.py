@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from oarlock.kernels.cuda.peers import Peers, inbox_bytes
-from oarlock.kernels.operands import VECTOR_TOKENS, Change
+from oarlock.kernels.limits import PEER_ALL_REDUCE_TOKENS
+from oarlock.kernels.operands import ResidualUpdate
 from oarlock.models.builder import make_norm
 from tests.kernels.rig import Rig
 
@@ -17,21 +18,21 @@ def test_add_norm_matches_reference(target, tokens, hidden):
         first, second = (make_norm(gain, 0.1) for gain in gains)
         return [
             (None, first),
-            (Change(delta), first),
-            (Change(delta, second, 0.7), first),
-            (Change(delta, second), None),
+            (ResidualUpdate(delta), first),
+            (ResidualUpdate(delta, second, 0.7), first),
+            (ResidualUpdate(delta, second), None),
         ]
 
     for on_device, on_host in zip(cases(rig.ours(delta), gains.to(rig.device)), cases(delta, gains), strict=True):
-        normed = rig.cuda.add_norm(ours, *on_device, got).values
-        rig.assert_close(normed, rig.reference.add_norm(residual, *on_host, want).values, roundings=3)
+        normed = rig.cuda.ops.add_norm(ours, *on_device, got).values
+        rig.assert_close(normed, rig.reference.ops.add_norm(residual, *on_host, want).values, roundings=3)
         rig.assert_close(ours, residual)
 
 
 def test_gather_rows_gives_zeros_for_a_negative_index(target):
     rig = Rig(target)
     table, got = rig.random(5, 4200), rig.poisoned(3, 4200)
-    rig.cuda.gather_rows(rig.ours(table), torch.tensor([4, -1, 0], dtype=torch.int32, device=rig.device), got)
+    rig.cuda.ops.gather_rows(rig.ours(table), torch.tensor([4, -1, 0], dtype=torch.int32, device=rig.device), got)
     assert torch.equal(got.cpu().float(), torch.stack([table[4], torch.zeros(4200), table[0]]))
 
 
@@ -40,8 +41,8 @@ def peer_rig(target, hidden, patience_seconds):
     rig = Rig(target)
     inboxes = torch.zeros(3, inbox_bytes(3, hidden) // 4, dtype=torch.int32, device=rig.device)
     addresses = torch.tensor([inbox.data_ptr() for inbox in inboxes], device=rig.device)
-    rig.cuda.use_peers(Peers(addresses, inboxes.new_zeros(VECTOR_TOKENS), 1, hidden, patience_seconds))
-    return rig, inboxes.view(3, 2, VECTOR_TOKENS, 3, -1, 2)
+    rig.cuda.ops.use_peers(Peers(addresses, inboxes.new_zeros(PEER_ALL_REDUCE_TOKENS), 1, hidden, patience_seconds))
+    return rig, inboxes.view(3, 2, PEER_ALL_REDUCE_TOKENS, 3, -1, 2)
 
 
 def test_add_norm_sends_its_part_to_its_peers_and_adds_theirs_in_rank_order(target):
@@ -51,7 +52,7 @@ def test_add_norm_sends_its_part_to_its_peers_and_adds_theirs_in_rank_order(targ
         letters = torch.stack((parts.view(torch.int32), torch.full_like(parts.view(torch.int32), exchange)), dim=-1)
         inboxes[1, exchange % 2, :5, ::2] = letters[::2].transpose(0, 1)
         residual = torch.zeros_like(parts[0])
-        rig.cuda.add_norm(residual, Change(parts[1], partial=True), None, residual)
+        rig.cuda.ops.add_norm(residual, ResidualUpdate(parts[1], partial=True), None, residual)
         assert torch.equal(residual, (parts[0].float() + parts[1] + parts[2]).to(rig.dtype))
         assert all(torch.equal(inboxes[peer, exchange % 2, :5, 1], letters[1]) for peer in (0, 2))
 
@@ -62,4 +63,4 @@ def test_the_wait_for_a_peer_is_bounded(target):
     rig, _inboxes = peer_rig(target, 64, patience_seconds=0.1)
     residual = rig.ours(rig.random(1, 64))
     with pytest.raises(AssertionError, match="trap"):
-        rig.cuda.add_norm(residual, Change(residual.clone(), partial=True), None, residual)
+        rig.cuda.ops.add_norm(residual, ResidualUpdate(residual.clone(), partial=True), None, residual)

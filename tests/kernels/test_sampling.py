@@ -39,9 +39,11 @@ def begin(rig, admissions, logits, token_limit):
     slots = Slots(state, uploads, token_limit)
     for admission in admissions:
         slots.admit(admission)
-        state.rows[admission.slot] = torch.tensor([admission.slot, LENGTH - 2, 1, 1, admission.slot, admission.slot, 0])
+        state.segments[admission.slot] = torch.tensor(
+            [admission.slot, LENGTH - 2, 1, 1, admission.slot, admission.slot, 0]
+        )
     uploads.flush()
-    state.row_count[0] = len(admissions)
+    state.segment_count[0] = len(admissions)
     rig.begin_step(StepShape(len(logits), decoding=True))
     ours = rig.poisoned(len(logits), round_up(logits.shape[1], 8), dtype=torch.float32)[:, : logits.shape[1]]
     return ours.copy_(logits)
@@ -49,13 +51,13 @@ def begin(rig, admissions, logits, token_limit):
 
 def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=Purpose.PLAIN, masks=None):
     state, ours = rig.reference.state, begin(rig, admissions, logits, token_limit)
-    rig.cuda.sample(ours, token_limit, softcap, purpose)
-    rig.reference.sample(logits, token_limit, softcap, purpose)
+    rig.cuda.sampler.sample(ours, token_limit, softcap, purpose)
+    rig.reference.sampler.sample(logits, token_limit, softcap, purpose)
     if masks:
-        rig.cuda.redraw(ours, token_limit, softcap, Masks(*(part.to(rig.device) for part in masks)))
-        rig.reference.redraw(logits, token_limit, softcap, masks)
+        rig.cuda.sampler.resample(ours, token_limit, softcap, Masks(*(part.to(rig.device) for part in masks)))
+        rig.reference.sampler.resample(logits, token_limit, softcap, masks)
     assert torch.equal(rig.cuda.state.history.cpu(), state.history)
-    assert torch.equal(rig.cuda.state.second_guesses.cpu(), state.second_guesses)
+    assert torch.equal(rig.cuda.state.alternates.cpu(), state.alternates)
     torch.testing.assert_close(rig.cuda.state.gaps.cpu(), state.gaps, atol=1e-3, rtol=1e-4)
     got, want = (s.results[: len(admissions)].cpu().numpy().view(RESULT)[:, 0] for s in (rig.cuda.state, state))
     assert got["id"].tolist() == want["id"].tolist()
@@ -111,7 +113,7 @@ def test_only_constrained_slots_adopt_the_results(target):
     begin(rig, admissions, rig.random(40, 8), 8)
     for backend in (rig.cuda, rig.reference):
         backend.state.results[:, 0] = torch.arange(64) - 1
-        backend.adopt(40)
+        backend.sampler.sync_tokens(40)
         want = [1 if slot % 2 else max(slot - 1, 0) for slot in range(35)] + [0] * 5
         assert backend.state.history[:, LENGTH - 1].tolist() == want
 
@@ -130,9 +132,9 @@ def test_a_guess_comes_with_the_runner_up_and_their_gap(target):
     logits = rig.random(12, 1500, scale=3)
     logits[::2, 512:] -= 9  # Then both are in one band.
     admissions = [Admission(slot, [1] * LENGTH, PROMPT, random_sampling(pick, 1500)) for slot in range(12)]
-    sample_on_both(rig, admissions, logits, 1490, purpose=Purpose.GUESS)
+    sample_on_both(rig, admissions, logits, 1490, purpose=Purpose.DRAFT)
     state = rig.reference.state
-    assert (state.second_guesses.sum(1) != state.history[:, LENGTH - 1]).all() and state.second_guesses.any()
+    assert (state.alternates.sum(1) != state.history[:, LENGTH - 1]).all() and state.alternates.any()
     assert (state.gaps.sum(1) > 0).sum() > 9
 
 
@@ -145,12 +147,14 @@ def test_the_ranks_candidates_give_the_token_of_the_whole_logits(target):
     admissions = [Admission(slot, pick.choices(likely[slot], k=LENGTH), PROMPT, samplings[slot]) for slot in range(16)]
     want = sample_on_both(rig, admissions, logits, 2200, softcap=20)[1].copy()
     history = rig.reference.state.history.clone()
-    rig.reference.expect_sampling(2900)
+    rig.reference.sampler.reserve(2900)
     for backend in (rig.cuda, rig.reference):
         ours = begin(rig, admissions, logits, 2200)
         backend.state.results.zero_()
         whole = ours if backend is rig.cuda else logits
-        backend.elect(torch.stack([backend.nominate(whole[:, a:b], a, 1152, 2200, 20).clone() for a, b in parts]))
+        backend.sampler.global_argmax(
+            torch.stack([backend.sampler.local_argmax(whole[:, a:b], a, 1152, 2200, 20).clone() for a, b in parts])
+        )
         got = backend.state.results[:16].cpu().numpy().view(RESULT)[:, 0]
         assert got["id"].tolist() == want["id"].tolist() and torch.equal(backend.state.history.cpu(), history)
         np.testing.assert_allclose(got["logprob"], want["logprob"], atol=1e-4)

@@ -6,32 +6,32 @@ from functools import partial
 import pytest
 import torch
 
-from oarlock.core.plan import CONTINUE, DROPPED, UNMADE
-from oarlock.kernels.state import ASIDE, ID, POSITION, SECOND_GUESSES, SLOT_INDEX, Purpose, StepShape
+from oarlock.core.plan import CONTINUE, NOT_DRAFTED, REJECTED
+from oarlock.kernels.state import ALTERNATES, ID, IS_ALTERNATE, POSITION, SLOT_INDEX, Purpose, StepShape
 from tests.kernels.rig import Rig
 
 SURE, LENGTH = 50.0, 13
-GUESS, VERIFY = StepShape(4, True, purpose=Purpose.GUESS), StepShape(32, purpose=Purpose.VERIFY)
+DRAFT, VERIFY = StepShape(4, True, purpose=Purpose.DRAFT), StepShape(32, purpose=Purpose.VERIFY)
 
 
 def guess_on_both(rig, gaps, floor, width=8):
     """A row for each list of gaps, with room for so many guesses. Returns the tokens that are to be checked."""
     state = rig.reference.state
-    state.history[:], state.second_guesses[:] = torch.arange(state.history.shape[1]), 1000
-    state.row_count[0], state.confidence_floor[0] = len(gaps), floor
+    state.history[:], state.alternates[:] = torch.arange(state.history.shape[1]), 1000
+    state.segment_count[0], state.confidence_floor[0] = len(gaps), floor
     for slot, ours in enumerate(gaps):
         count = min(width, 1 + 2 * len(ours))
-        state.rows[slot] = torch.tensor([slot, CONTINUE, count, count, slot * width, slot * width, len(ours)])
+        state.segments[slot] = torch.tensor([slot, CONTINUE, count, count, slot * width, slot * width, len(ours)])
         state.lengths[slot] = LENGTH
-        state.gaps[slot, (LENGTH + 1 + torch.arange(len(ours))) % SECOND_GUESSES] = torch.tensor(ours)
+        state.gaps[slot, (LENGTH + 1 + torch.arange(len(ours))) % ALTERNATES] = torch.tensor(ours)
     rig.cuda.state.words.copy_(state.words)
     rig.settle()
     for backend in (rig.reference, rig.cuda):
-        work = partial(backend.repeat_guess, partial(backend.begin_step, GUESS))
+        work = partial(backend.speculation.draft_loop, partial(backend.ops.begin_step, DRAFT))
         with rig.buffers.on(rig.buffers.compute_stream):
-            (backend.capture(work) if backend.state.words.is_cuda else work)()
+            (backend.graphs.capture(work) if backend.state.words.is_cuda else work)()
     rig.settle()
-    assert int(rig.cuda.state.guessed) == int(state.guessed)
+    assert int(rig.cuda.state.drafted) == int(state.drafted)
     rig.begin_step(VERIFY)
     assert torch.equal(rig.cuda.state.tokens[:32].cpu(), state.tokens[:32])
     assert torch.equal(rig.cuda.state.logit_tokens.cpu(), state.logit_tokens)
@@ -43,7 +43,7 @@ def accept_on_both(rig, drawn):
     ours, state = rig.cuda.state, rig.reference.state
     for backend in (rig.reference, rig.cuda):
         backend.state.results[: len(drawn), 0] = torch.tensor(drawn)
-        backend.accept()
+        backend.speculation.accept()
     for part in ("results", "history", "lengths", "guessed"):
         assert torch.equal(getattr(ours, part).cpu(), getattr(state, part)), part
     torch.testing.assert_close(ours.log_errors.cpu(), state.log_errors)
@@ -64,17 +64,17 @@ def accept_on_both(rig, drawn):
 def test_guessing_stops_at_the_floor(target, gaps, floor, guesses):
     rig = Rig(target)
     guess_on_both(rig, gaps, floor)
-    assert int(rig.reference.state.guessed) == guesses
+    assert int(rig.reference.state.drafted) == guesses
 
 
 def test_spare_tokens_go_to_the_least_sure_guesses(target):
     rig = Rig(target)
     tokens = guess_on_both(rig, [[3.0, 1.5, SURE, 2.0, 0.1, SURE, SURE]], 0.7)
     assert (tokens[:8, POSITION] - LENGTH).tolist() == [0, 1, 2, 3, 4, 5, 5, 2]
-    assert tokens[:8, ASIDE].tolist() == [0] * 6 + [1] * 2
+    assert tokens[:8, IS_ALTERNATE].tolist() == [0] * 6 + [1] * 2
     # The second token is the second guess, after which the model draws 77.
     kept = accept_on_both(rig, [LENGTH + 1, 1000, 1, 1, 1, 1, 1, 77])
-    assert kept == [LENGTH + 1, 1000, 77, DROPPED, DROPPED, DROPPED, UNMADE, UNMADE]
+    assert kept == [LENGTH + 1, 1000, 77, REJECTED, REJECTED, REJECTED, NOT_DRAFTED, NOT_DRAFTED]
     assert int(rig.reference.state.lengths[0]) == LENGTH + 3
 
 

@@ -32,7 +32,9 @@ def run(rank, requests, is_late):
                 due.remove(request_id)
                 scheduler.note_mask(request_id, ready=True)
             if runner.awaits_masks:
-                runner.redraw({slot: multiples_of(len(tokens[each]) + 2) for slot, each in scheduler.settle().items()})
+                runner.resample(
+                    {slot: multiples_of(len(tokens[each]) + 2) for slot, each in scheduler.settle().items()}
+                )
     return list(tokens.values())
 
 
@@ -49,4 +51,4 @@ def test_neither_late_masks_nor_speculation_change_a_token(tmp_path, target):
     assert all(token % (index + 2) == 0 for tokens in masked for index, token in enumerate(tokens))
     assert unmasked == plain.run(free)[0][0]
     assert run(guessing, [*constrained, free], is_late=lambda: pick.random() < 0.3) == want
-    assert guessing.scheduler.right_guesses
+    assert guessing.scheduler.accepted_tokens

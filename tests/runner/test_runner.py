@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from oarlock.core.plan import Admission, PageGrant, Row, StepPlan
+from oarlock.core.plan import Admission, PageGrant, Segment, StepPlan
 from oarlock.core.requests import Request, Sampling
 from oarlock.weights.formats.decode_copies import make_copy
-from oarlock.weights.formats.lora import LowRankWeight
+from oarlock.weights.formats.lora import LoraWeight
 from oarlock.weights.sources.source import open_source
 from tests.runner.harness import LocalRank
 from tests.support.checkpoints import quantize_to_gptq, write_tiny_llama
@@ -56,7 +56,7 @@ def generate(rank, token_lists, max_tokens):
 def test_logprobs_match_transformers_through_every_path(checkpoint, target):
     folder, model = checkpoint
     rank = LocalRank(folder, target, pages=56, step_tokens=300).warm_up()
-    for pages in rank.decoder.pool.layers.values():
+    for pages in rank.decoder.kv_cache.layers.values():
         for part in pages:
             part.fill_(torch.nan)
     torch.get_device_module(rank.context.buffers.device).synchronize()
@@ -105,7 +105,7 @@ def test_a_decode_copy_serves_decoding_and_leaves_prefill_exact(target, tmp_path
 def test_fp8_kv_halves_the_pool_and_stays_near_transformers(target, tmp_path):
     model = LlamaForCausalLM.from_pretrained(write_tiny_llama(tmp_path), dtype=torch.float32)
     rank = LocalRank(tmp_path, target, fp8_kv=True).warm_up()
-    assert rank.decoder.pool.token_bytes == 2 * 2 * 2 * 64
+    assert rank.decoder.kv_cache.token_bytes == 2 * 2 * 2 * 64
     batch = prompts(200, 9)
     for prompt, (token_ids, logprobs) in zip(batch, generate(rank, batch, 30), strict=True):
         assert 0.01 < (torch.tensor(logprobs) - logprobs_of(model, prompt + token_ids, 30)).abs().mean() < 0.15
@@ -126,13 +126,13 @@ def test_an_adapter_applies_over_act_order_weights(target, tmp_path):
         parameter.data = source.linear(module, shape, *map(range, shape)).dequantize(torch.float32).cpu()
         if module.endswith("_proj") and not module.endswith("0.self_attn.k_proj"):
             shrink, expand = (torch.randn(size, generator=generator) for size in ((11, shape[1]), (shape[0], 11)))
-            adapter[module] = LowRankWeight(shrink / shape[1] ** 0.5, expand / 6)
-            parameter.data += adapter[module].expand @ adapter[module].shrink
+            adapter[module] = LoraWeight(shrink / shape[1] ** 0.5, expand / 6)
+            parameter.data += adapter[module].lora_b @ adapter[module].lora_a
 
     with rank.context.buffers.on(rank.stream):
         rank.runner.load_adapter(1, adapter)
         for (prompt,) in (prompts(20), prompts(90)):
             admission = Admission(0, prompt, len(prompt), WITH_LOGPROBS, score=True, adapter=1)
-            row = Row(0, 0, len(prompt) - 1, len(prompt) - 1)
+            row = Segment(0, 0, len(prompt) - 1, len(prompt) - 1)
             rank.runner.launch(StepPlan([admission], [PageGrant(0, 0, list(range(6)))], [row]))
             assert_logprobs_agree(model, prompt, rank.runner.collect().logprobs, exact=target is None)

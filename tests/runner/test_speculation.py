@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from oarlock.core.requests import Request, Sampling
-from oarlock.weights.formats.lora import LowRankWeight
+from oarlock.weights.formats.lora import LoraWeight
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import prompts
 from tests.support.checkpoints import write_tiny_llama
@@ -36,8 +36,8 @@ def start(folder, target, adapter=None, **settings):
         for slot in range(rank.context.settings.adapter_slots):
             rank.runner.load_adapter(slot, adapter)
     if target and target.emulated:  # It has no graphs, and would take minutes to compile every shape.
-        rank.context.backend.compile_for = lambda work: None
-        rank.context.backend.capture = lambda work: work
+        rank.context.backend.graphs.compile_for = lambda work: None
+        rank.context.backend.graphs.capture = lambda work: work
     return rank.warm_up()
 
 
@@ -50,7 +50,7 @@ def assert_same_as_plain(folder, target, batches, **settings):
             assert tokens == want
             assert logprobs == (want_logprobs if target else pytest.approx(want_logprobs, abs=1e-4))
     assert guessing.scheduler.used_pages == 0
-    return guessing.scheduler.right_guesses / guessing.scheduler.guesses
+    return guessing.scheduler.accepted_tokens / guessing.scheduler.draft_tokens
 
 
 def batches(target):
@@ -106,7 +106,7 @@ def test_rows_with_and_without_an_adapter_share_a_round(tmp_path, target):
     if target and target.emulated:
         pytest.skip("slow to emulate")
     shrink, expand = torch.randn(2, 8, 256, generator=torch.Generator().manual_seed(0)) / 8
-    adapter = {"model.layers.1.self_attn.o_proj": LowRankWeight(shrink, expand.T)}
+    adapter = {"model.layers.1.self_attn.o_proj": LoraWeight(shrink, expand.T)}
     requests = [Request(i, prompts(12)[0], 40, SAMPLINGS[0], adapter=name) for i, name in enumerate((0, None))]
     options = {"speculation": "always", "lora_folder": ".", "adapter": adapter}
     assert assert_same_as_plain(write_tiny_llama(tmp_path), target, [requests], **options) > 0.4

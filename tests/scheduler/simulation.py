@@ -4,7 +4,17 @@ import random
 from collections import defaultdict, deque
 from itertools import accumulate
 
-from oarlock.core.plan import CONTINUE, DROPPED, NO_ADAPTER, PAGE_TOKENS, UNMADE, Costs, Row, StepLimits, StepResult
+from oarlock.core.plan import (
+    CONTINUE,
+    NO_ADAPTER,
+    NOT_DRAFTED,
+    PAGE_TOKENS,
+    REJECTED,
+    Costs,
+    Segment,
+    StepLimits,
+    StepResult,
+)
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation import Speculator
 
@@ -65,7 +75,7 @@ class Device:
         self.kv = [-1] * (pages * PAGE_TOKENS)
 
     def run(self, plan):
-        self.check_limits(plan.rows)
+        self.check_limits(plan.segments)
         for load in plan.adapter_loads:
             assert 0 <= load.slot < ADAPTER_SLOTS
             self.adapters[load.slot] = load.adapter
@@ -79,10 +89,10 @@ class Device:
         for rewind in plan.rewinds:
             self.slots[rewind.slot].length = rewind.length
             del self.slots[rewind.slot].tokens[rewind.length + 1 :]
-        if plan.round:
-            return self.run_round(plan.rows, plan.round)
+        if plan.verify:
+            return self.run_round(plan.segments, plan.verify)
         # As on a GPU, every row writes its keys before any row attends.
-        rows = [(self.slots[row.slot], row) for row in plan.rows]
+        rows = [(self.slots[row.slot], row) for row in plan.segments]
         written = [cell for slot, row in rows for cell in self.write(slot, row)]
         assert len(written) == len(set(written))
         result = StepResult([], [], {})
@@ -114,15 +124,15 @@ class Device:
             assert slot.length + row.count < self.limits.max_context
             for position, chance in enumerate([*chances, 0], start=slot.length):
                 if right:
-                    list(self.write(slot, Row(row.slot, CONTINUE, 1, 1)))
+                    list(self.write(slot, Segment(row.slot, CONTINUE, 1, 1)))
                     self.sample(slot, position, result)
                     right = result.token_ids[-1] >= 0 and self.luck.random() < chance
                 else:
                     self.kv[slot.cell(position)] = -1
-                    result.token_ids.append(DROPPED)
+                    result.token_ids.append(REJECTED)
                     result.logprobs.append(0)
             unmade = row.count - 1 - len(chances)
-            result.token_ids.extend([UNMADE] * unmade)
+            result.token_ids.extend([NOT_DRAFTED] * unmade)
             result.logprobs.extend([0] * unmade)
         return result
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from oarlock.core.plan import CONTINUE, Row, StepLimits, StepResult
+from oarlock.core.plan import CONTINUE, Segment, StepLimits, StepResult
 from oarlock.core.requests import Request
 from oarlock.scheduler.cache.free_runs import FreeRuns
 from oarlock.scheduler.scheduler import Scheduler
@@ -23,16 +23,16 @@ def cached_tokens(simulation, token_ids):
 def test_a_prompt_is_chunked_and_nothing_is_planned_past_max_tokens():
     simulation = Simulation(tokens=16, context_per_token=float("inf"))
     simulation.run(Request(0, prompt(1, 40), 3))
-    decode = [Row(0, CONTINUE, 1, 1)]
-    chunks = [[Row(0, 0, 16, 0)], [Row(0, 16, 16, 0)], [Row(0, 32, 8, 1)]]
-    assert [plan.rows for plan in simulation.plans] == [*chunks, decode, decode]
+    decode = [Segment(0, CONTINUE, 1, 1)]
+    chunks = [[Segment(0, 0, 16, 0)], [Segment(0, 16, 16, 0)], [Segment(0, 32, 8, 1)]]
+    assert [plan.segments for plan in simulation.plans] == [*chunks, decode, decode]
 
 
 def test_chunks_shrink_with_depth_while_decodes_keep_their_rows():
     simulation = Simulation(tokens=64, pages=64, context_per_token=100)
     simulation.run(Request(0, prompt(1, 4), 60), Request(1, prompt(2, 500), 1))
-    shared = [plan.rows for plan in simulation.plans[1:] if any(row.slot == 1 for row in plan.rows)]
-    assert all(rows[0] == Row(0, CONTINUE, 1, 1) for rows in shared)
+    shared = [plan.segments for plan in simulation.plans[1:] if any(row.slot == 1 for row in plan.segments)]
+    assert all(rows[0] == Segment(0, CONTINUE, 1, 1) for rows in shared)
     counts = [rows[1].count for rows in shared]
     assert counts == sorted(counts, reverse=True) and counts[0] > 3 * counts[-2]
 
@@ -50,7 +50,7 @@ def test_the_youngest_is_preempted_and_resumes_from_its_cached_pages():
     *_, resumed = admitting = [plan for plan in simulation.plans if plan.admissions]
     assert [admission.token_ids[0] for plan in admitting for admission in plan.admissions] == [1, 2, 2]
     assert resumed.admissions[0].prompt_tokens == 30 < len(resumed.admissions[0].token_ids)
-    assert resumed.rows[0].start == 48
+    assert resumed.segments[0].start == 48
     assert [simulation.tokens(request) for request in requests] == [run_alone(request)[0] for request in requests]
 
 
@@ -75,7 +75,7 @@ def test_prompts_still_get_long_runs_once_the_cache_has_filled_the_pool():
         scheduler.submit(Request(index, [index] * rng.randint(50, 900), rng.randint(20, 100)))
     while plan := scheduler.plan():
         tables += [grant.pages for grant in plan.grants if grant.index == 0]
-        entries = sum(row.logits for row in plan.rows)
+        entries = sum(row.logits for row in plan.segments)
         scheduler.commit(StepResult([0] * entries, [0.0] * entries, {}))
     consecutive = [second == first + 1 for pages in tables[-200:] for first, second in pairwise(pages)]
     assert sum(consecutive) > 0.9 * len(consecutive)

@@ -20,8 +20,8 @@ def milliseconds(simulation, acceptance, streams=1, new_tokens=300):
     simulation.device.drafted.clear()
     simulation.device.acceptance = acceptance
     simulation.run(*(Request(index, [index], new_tokens) for index in range(streams)))
-    rounds = [plan.rows for plan in simulation.plans if plan.round]
-    return sum(of(COSTS.plain, len(plan.rows)) for plan in simulation.plans if not plan.round) + sum(
+    rounds = [plan.segments for plan in simulation.plans if plan.verify]
+    return sum(of(COSTS.plain, len(plan.segments)) for plan in simulation.plans if not plan.verify) + sum(
         guesses * of(COSTS.guess, len(rows)) + of(COSTS.verify, sum(row.count for row in rows))
         for rows, guesses in zip(rounds, simulation.device.drafted, strict=True)
     )
@@ -66,15 +66,15 @@ def test_stopping_early_beats_a_fixed_depth(acceptance):
 def test_a_draft_that_cannot_stop_early_gets_no_floor():
     simulation = simulate("auto", replace(COSTS, stops_early=False))
     milliseconds(simulation, 0.9)
-    assert {plan.round.confidence_floor for plan in simulation.plans if plan.round} == {0}
+    assert {plan.verify.confidence_floor for plan in simulation.plans if plan.verify} == {0}
 
 
 def test_guesses_that_were_not_made_are_not_counted():
     simulation = simulate("always")
     simulation.device.guess = lambda rows, floor: [[1, 1][: row.count - 1] for row in rows]
     simulation.run(Request(0, [7], 60))
-    assert simulation.plans[1].rows[0].count == 8
-    assert simulation.scheduler.guesses == simulation.scheduler.right_guesses == sum(simulation.device.drafted)
+    assert simulation.plans[1].segments[0].count == 8
+    assert simulation.scheduler.draft_tokens == simulation.scheduler.accepted_tokens == sum(simulation.device.drafted)
 
 
 def test_gain_follows_acceptance_and_load():
@@ -106,4 +106,4 @@ def test_guesses_past_a_stop_are_not_counted():
     simulation.device.acceptance = 1
     simulation.run(request)
     assert len(simulation.tokens(request)) == 3  # One from the prompt, one right guess, and the stop.
-    assert simulation.scheduler.guesses == simulation.scheduler.right_guesses == 1
+    assert simulation.scheduler.draft_tokens == simulation.scheduler.accepted_tokens == 1

@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import CheckpointError
-from oarlock.weights.formats.quantized import GROUP_UNIT, LEAD_UNIT, QuantizedWeight
+from oarlock.weights.formats.quantized import COLUMN_OFFSET_UNIT, GROUP_UNIT, QuantizedWeight
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.source import open_source
 
@@ -44,12 +44,16 @@ def check_slices(source, module, expected):
 def check_layout(weight):
     """What the kernels rely on."""
     stored = weight.stored_columns
-    assert weight.group % GROUP_UNIT == 0 and weight.lead % LEAD_UNIT == 0 and weight.lead < weight.group
+    assert (
+        weight.group % GROUP_UNIT == 0
+        and weight.column_offset % COLUMN_OFFSET_UNIT == 0
+        and weight.column_offset < weight.group
+    )
     assert weight.codes.dtype == torch.uint8 and weight.codes.shape[1] == ceil_div(stored * weight.code.bits, 8)
     for by_group in (weight.scales, weight.zeros, weight.offsets):
         assert by_group is None or by_group.shape == (weight.shape[0], ceil_div(stored, weight.group))
     if weight.order is not None:
-        assert weight.lead == 0 and stored % GROUP_UNIT == 0 and weight.order.dtype == torch.int32
+        assert weight.column_offset == 0 and stored % GROUP_UNIT == 0 and weight.order.dtype == torch.int32
         assert sorted(weight.order[weight.order >= 0].tolist()) == list(range(weight.columns))
 
 

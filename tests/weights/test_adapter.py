@@ -39,7 +39,7 @@ def test_an_adapter_saved_by_peft_merges_as_peft_does(name):
     keys = "model.layers.0.self_attn.k_proj"
     merged = load_file(base / "model.safetensors")[f"{keys}.weight"].float()
     if keys in adapter:
-        merged += adapter[keys].expand @ adapter[keys].shrink
+        merged += adapter[keys].lora_b @ adapter[keys].lora_a
     torch.testing.assert_close(merged, load_file(producer_checkpoint(f"expected/{name}.safetensors"))["k_proj"])
 
 
@@ -52,12 +52,12 @@ def test_the_scale_is_alpha_over_the_rank_or_with_rslora_its_root(rslora, scale)
 def test_patterns_match_whole_parts_at_the_end_of_a_name_and_are_looked_up_separately():
     tensors = pair() | pair(DOWN, 24, 48, rank=4)
     adapter = read(tensors, rank_pattern={"proj": 2, r"1\.mlp\..*": 4, "down_proj": 8}, alpha_pattern={f"^{Q}": 8})
-    assert (adapter[Q].expand[0, 0], adapter[DOWN].expand[0, 0]) == (8 / 16, 32 / 4)
+    assert (adapter[Q].lora_b[0, 0], adapter[DOWN].lora_b[0, 0]) == (8 / 16, 32 / 4)
 
 
 def test_fused_projections_are_split():
     adapter = read(pair("model.layers.0.self_attn.qkv_proj", 64) | pair("model.layers.0.mlp.gate_up_proj", 96))
-    rows = {name.split(".")[-1]: (weight.expand[0, 0] / 2, len(weight.expand)) for name, weight in adapter.items()}
+    rows = {name.split(".")[-1]: (weight.lora_b[0, 0] / 2, len(weight.lora_b)) for name, weight in adapter.items()}
     assert rows == {
         "q_proj": (1, 32),
         "k_proj": (33, 16),

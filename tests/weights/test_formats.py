@@ -16,7 +16,7 @@ def packed(rows=3, **changes):
     codes = torch.randint(256, (rows, 42), dtype=torch.uint8, generator=generator)
     zeros = torch.randint(16, (rows, 3), dtype=torch.uint8, generator=generator)
     scales = torch.randn(rows, 3, generator=generator).half()
-    return replace(QuantizedWeight(Code.UINT4, codes, 75, scales, 32, lead=8, zeros=zeros), **changes)
+    return replace(QuantizedWeight(Code.UINT4, codes, 75, scales, 32, column_offset=8, zeros=zeros), **changes)
 
 
 def dense(rows=3, columns=75, dtype=torch.bfloat16):
@@ -36,14 +36,18 @@ def test_values_follow_the_formula():
     codes, scales = torch.tensor([[0x21] * 8 + [0xF3] * 8], dtype=torch.uint8), torch.tensor([[2.0, 4.0]])
 
     def values(code=Code.UINT4, scales=scales, **fields):
-        return QuantizedWeight(code, codes, 4, scales, 16, **{"lead": 14} | fields).dequantize(torch.float32).tolist()
+        return (
+            QuantizedWeight(code, codes, 4, scales, 16, **{"column_offset": 14} | fields)
+            .dequantize(torch.float32)
+            .tolist()
+        )
 
     assert values() == [[-14, -12, -20, 28]]
     assert values(zeros=torch.tensor([[1, 3]], dtype=torch.uint8)) == [[0, 2, 0, 48]]
     assert values(offsets=torch.tensor([[0.5, -1]]), row_scales=torch.tensor([2.0])) == [[5, 9, 22, 118]]
     assert values(Code.TABLE4, torch.tensor([[126, 128]], dtype=torch.uint8), table=E2M1) == [[0.25, 0.5, 3, -12]]
     order = torch.full((32,), -1, dtype=torch.int32).index_put([torch.tensor([17, 0, 16, 1])], torch.arange(4).int())
-    assert values(lead=0, order=order) == [[28, -14, -20, -12]]
+    assert values(column_offset=0, order=order) == [[28, -14, -20, -12]]
 
 
 @pytest.mark.parametrize("make", [dense, packed, lambda rows: packed(rows, zeros=None)])
@@ -61,7 +65,7 @@ def test_weights_of_different_layouts_are_not_joined():
         {"code": Code.UINT8},
         {"columns": 76},
         {"group": 64},
-        {"lead": 0},
+        {"column_offset": 0},
         {"zeros": None},
         {"scales": torch.ones(3, 3)},
         {"table": E2M1},

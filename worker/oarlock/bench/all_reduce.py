@@ -16,7 +16,7 @@ from oarlock.engine.loading import make_context
 from oarlock.engine.peers import connect_peers, count_disagreements
 from oarlock.kernels.cuda.runtime.gpu import Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.operands import Change
+from oarlock.kernels.operands import ResidualUpdate
 from oarlock.launch.transport import transport_environment
 from oarlock.models.sharding import Shard
 from oarlock.weights.sources.config import read_spec
@@ -48,9 +48,9 @@ def _rank(rank: int, settings: Settings, trials: int, scratch: Path) -> None:
         for _ in range(_IN_A_GRAPH):
             if not by_peers:
                 collectives.all_reduce(delta)
-            context.backend.add_norm(residual, Change(delta, partial=by_peers), None, residual)
+            context.ops.add_norm(residual, ResidualUpdate(delta, partial=by_peers), None, residual)
 
-    graphs = {kind: context.backend.capture(partial(work, kind == "peer")) for kind in ("nccl", "peer")}
+    graphs = {kind: context.backend.graphs.capture(partial(work, kind == "peer")) for kind in ("nccl", "peer")}
     for kind, replay in [*graphs.items()] * 2:  # The first launch uploads a graph, and brings the ranks into step.
         began = time.perf_counter()
         replay()

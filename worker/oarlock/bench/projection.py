@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from oarlock.comm.collectives import Collectives
-from oarlock.core.plan import PAGE_TOKENS, UNMADE, Costs, StepPlan, StepResult
+from oarlock.core.plan import NOT_DRAFTED, PAGE_TOKENS, Costs, StepPlan, StepResult
 from oarlock.core.requests import Request
 from oarlock.core.settings import Settings
 from oarlock.engine.loading import load_decoders
@@ -34,17 +34,17 @@ class Tally:
     draft_tokens: int = 0
 
     def add(self, costs: Costs, plan: StepPlan, result: StepResult, tokens: int) -> None:
-        [row] = plan.rows
+        [row] = plan.segments
         self.tokens += tokens
-        if not plan.round:
+        if not plan.verify:
             self.plain_steps += 1
             self.seconds += costs.plain[1]
             return
-        self.seconds += seconds_for(costs.verify, row.count + plan.round.second_guesses)
-        if plan.round.proposer == "lookup":
+        self.seconds += seconds_for(costs.verify, row.count + plan.verify.alternates)
+        if plan.verify.proposer == "lookup":
             self.lookup_rounds += 1
             return
-        guesses = row.count - 1 - result.token_ids.count(UNMADE)
+        guesses = row.count - 1 - result.token_ids.count(NOT_DRAFTED)
         self.seconds += guesses * costs.guess[1]
         self.draft_rounds += 1
         self.draft_guesses += guesses
@@ -85,6 +85,6 @@ class Projector:
                         plans.append(plan)
                     if not plan or len(plans) == STEPS_IN_FLIGHT:
                         oldest, result = plans.popleft(), runner.collect()
-                        if (outputs := scheduler.commit(result)) and oldest.rows[0].start < 0:
+                        if (outputs := scheduler.commit(result)) and oldest.segments[0].start < 0:
                             tally.add(self._costs, oldest, result, len(outputs))
         return tally

@@ -7,7 +7,7 @@ import torch
 
 from oarlock.bench.cases import LONG, SHORT
 from oarlock.comm.collectives import Collectives
-from oarlock.core.plan import CONTINUE, PAGE_TOKENS, Admission, PageGrant, Row, StepPlan
+from oarlock.core.plan import CONTINUE, PAGE_TOKENS, Admission, PageGrant, Segment, StepPlan
 from oarlock.core.requests import Sampling
 from oarlock.core.settings import Settings
 from oarlock.engine.loading import load_decoders
@@ -33,10 +33,10 @@ def shard_step_milliseconds(settings: Settings, cache: Path) -> float:
         runner = Runner(decoder, len(pages), spec.vocab_size)
         runner.warm_up(lambda done, total: None)
         admission = Admission(0, list(range(_PROMPT_TOKENS)), _PROMPT_TOKENS, Sampling())
-        runner.launch(StepPlan([admission], [PageGrant(0, 0, pages)], [Row(0, 0, _PROMPT_TOKENS, 1)]))
+        runner.launch(StepPlan([admission], [PageGrant(0, 0, pages)], [Segment(0, 0, _PROMPT_TOKENS, 1)]))
         times = []
         for _ in range(LONG):
-            runner.launch(StepPlan([], [], [Row(0, CONTINUE, 1, 1)]))
+            runner.launch(StepPlan([], [], [Segment(0, CONTINUE, 1, 1)]))
             if runner.steps_in_flight == STEPS_IN_FLIGHT:
                 runner.collect()
             times.append(time.perf_counter())

@@ -8,7 +8,7 @@ from msgspec import Struct
 from oarlock.core.requests import Output, Request
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PULSE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -43,8 +43,8 @@ class Outputs(Struct, frozen=True, tag=True):
 
     outputs: list[Output]
     used_pages: int  # Held by requests: neither free nor evictable.
-    guesses: int = 0  # Since the replica started, as is the next.
-    right_guesses: int = 0
+    draft_tokens: int = 0  # Since the replica started, as is the next.
+    accepted_tokens: int = 0
     running: int = 0  # Requests that hold a slot.
 
 
@@ -74,14 +74,14 @@ class RankStatus(Struct, frozen=True):
     total_bytes: int = 0
 
 
-class Pulse(Struct, frozen=True, tag=True):
-    """Sent every PULSE_SECONDS."""
+class Heartbeat(Struct, frozen=True, tag=True):
+    """Sent every HEARTBEAT_SECONDS."""
 
     status: RankStatus
-    odometer: int  # It stands still only while the rank is idle or stuck.
+    progress: int  # It stands still only while the rank is idle or stuck.
 
 
 ToReplica = Request | Cancel | DropAdapter
 ToDriver = Progress | Ready | Outputs
 ToControl = AdapterPiece | ReadAdapter
-FromControl = Pulse | AdapterRead
+FromControl = Heartbeat | AdapterRead

@@ -14,10 +14,10 @@ from oarlock.core.requests import Sampling
 PAGE_TOKENS = 16
 NO_ADAPTER = -1
 CONTINUE = -1  # As a row's start: go on from the slot's length on the device.
-ROUND_ROWS = 16  # The most that a round of speculation has.
+MAX_VERIFY_SEGMENTS = 16  # The most that a round of speculation has.
 LONGEST_MATCH = 16  # Lookup compares no more of a row's latest tokens.
-DROPPED = -2  # As a result's token: it came after a wrong guess.
-UNMADE = -3  # Likewise: the draft had stopped before its guess.
+REJECTED = -2  # As a result's token: it came after a wrong guess.
+NOT_DRAFTED = -3  # Likewise: the draft had stopped before its guess.
 
 ProposerName = Literal["lookup", "draft"]
 
@@ -50,7 +50,7 @@ class Rewind(Struct, frozen=True, array_like=True):
     length: int
 
 
-class Row(Struct, frozen=True, array_like=True):
+class Segment(Struct, frozen=True, array_like=True):
     """Computes `count` of a slot's tokens from position `start`; the last `logits` of them yield a token each."""
 
     slot: int
@@ -59,11 +59,11 @@ class Row(Struct, frozen=True, array_like=True):
     logits: int
 
 
-class Round(Struct, frozen=True, array_like=True):
+class VerifyStep(Struct, frozen=True, array_like=True):
     """All but the first of each row's tokens are guesses. Its slot advances past the right ones only."""
 
     proposer: ProposerName
-    second_guesses: int = 0  # Room for so many in each row. They also take the room of guesses that are not made.
+    alternates: int = 0  # Room for so many in each row. They also take the room of guesses that are not made.
     confidence_floor: float = 0  # A draft stops when the rows' mean chance of no wrong guess is down to this.
 
 
@@ -90,9 +90,9 @@ class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
 
     admissions: list[Admission]
     grants: list[PageGrant]
-    rows: list[Row]
+    segments: list[Segment]
     adapter_loads: list[AdapterLoad] = []
-    round: Round | None = None
+    verify: VerifyStep | None = None
     rewinds: list[Rewind] = []
 
 
@@ -104,7 +104,7 @@ def mask_words(token_limit: int) -> int:
 class StepResult(NamedTuple):
     """One entry for each position that had logits, in the order of the plan's rows."""
 
-    token_ids: list[int]  # Sampled, or for a scored slot its next token. -1 if not finite, DROPPED or UNMADE.
+    token_ids: list[int]  # Sampled, or for a scored slot its next token. -1 if not finite, REJECTED or NOT_DRAFTED.
     logprobs: list[float]  # Meaningful only where the slot asked for logprobs or is scored.
     top_logprobs: dict[int, list[tuple[int, float]]]  # By entry, for those whose slot asked for one or more.
 

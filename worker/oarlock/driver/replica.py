@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from oarlock.comm.channel import AsyncChannel, AsyncListener, ChannelClosed
 from oarlock.core.messages import (
-    PULSE_SECONDS,
+    HEARTBEAT_SECONDS,
     AdapterRead,
     Cancel,
     FromControl,
+    Heartbeat,
     Outputs,
     Progress,
-    Pulse,
     RankStatus,
     Ready,
     ToControl,
@@ -62,9 +62,9 @@ class Replica:
 
         async def tick() -> NoReturn:
             while True:
-                await asyncio.sleep(PULSE_SECONDS)
+                await asyncio.sleep(HEARTBEAT_SECONDS)
                 limit = self._settings.hang_seconds * (1 if self._loaded else loading_patience)
-                self._watchdog.tick(PULSE_SECONDS, limit, has_work=bool(self.tickets))
+                self._watchdog.tick(HEARTBEAT_SECONDS, limit, has_work=bool(self.tickets))
 
         await race(tick(), *(self._listen_to_a_rank() for _ in range(self._settings.gpus)))
 
@@ -135,13 +135,17 @@ class Replica:
             self._controlled.set()
         while True:
             for message in await control.receive():
-                if isinstance(message, Pulse):
+                if isinstance(message, Heartbeat):
                     self._watchdog.hear(message)
                 else:
                     self._answers.put_nowait(message)
 
     def _deliver(self, message: Outputs) -> None:
-        self.used_pages, self.guesses, self.right_guesses = message.used_pages, message.guesses, message.right_guesses
+        self.used_pages, self.guesses, self.right_guesses = (
+            message.used_pages,
+            message.draft_tokens,
+            message.accepted_tokens,
+        )
         self.running = message.running
         tickets = self.tickets
         for output in message.outputs:

@@ -1,6 +1,6 @@
 """Tells a hung replica from a slow one, by its ranks' pulses."""
 
-from oarlock.core.messages import Pulse
+from oarlock.core.messages import Heartbeat
 
 _USUAL_STEP_TOKENS = 2048  # A step with a larger budget may take that much longer.
 
@@ -14,13 +14,13 @@ class Watchdog:
 
     def __init__(self, ranks: int, step_tokens: int) -> None:
         self._step_patience = max(step_tokens / _USUAL_STEP_TOKENS, 1)
-        self.pulses: dict[int, Pulse] = {}  # Each rank's latest.
+        self.pulses: dict[int, Heartbeat] = {}  # Each rank's latest.
         self._silent_seconds = [0.0] * ranks
         self._still_seconds = 0.0
 
-    def hear(self, pulse: Pulse) -> None:
+    def hear(self, pulse: Heartbeat) -> None:
         rank = pulse.status.rank
-        if rank not in self.pulses or self.pulses[rank].odometer != pulse.odometer:
+        if rank not in self.pulses or self.pulses[rank].progress != pulse.progress:
             self._still_seconds = 0
         self.pulses[rank] = pulse
         self._silent_seconds[rank] = 0

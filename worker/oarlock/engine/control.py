@@ -15,7 +15,15 @@ from msgspec.structs import replace
 
 from oarlock.comm.channel import Channel, ChannelClosed
 from oarlock.core.errors import CheckpointError
-from oarlock.core.messages import PULSE_SECONDS, AdapterPiece, AdapterRead, Pulse, RankStatus, ReadAdapter, ToControl
+from oarlock.core.messages import (
+    HEARTBEAT_SECONDS,
+    AdapterPiece,
+    AdapterRead,
+    Heartbeat,
+    RankStatus,
+    ReadAdapter,
+    ToControl,
+)
 from oarlock.core.settings import RankConfig
 from oarlock.models.spec import ModelSpec
 
@@ -51,10 +59,10 @@ class Control:
 
     def _send_pulse(self) -> None:
         # A step on a CPU may take minutes, so there any computing counts. Waiting for a stuck GPU computes too.
-        odometer = time.clock_gettime_ns(self._step_clock) if self._config.device == "cpu" else self.steps
+        progress = time.clock_gettime_ns(self._step_clock) if self._config.device == "cpu" else self.steps
         if (status := self._status).total_bytes:
             status = replace(status, used_bytes=status.used_bytes + self._own_bytes())
-        self._send(Pulse(status, odometer))
+        self._send(Heartbeat(status, progress))
 
     def _own_bytes(self) -> int:
         if self._config.device == "cpu":
@@ -67,7 +75,7 @@ class Control:
         with suppress(ChannelClosed):
             while True:
                 self._send_pulse()
-                time.sleep(PULSE_SECONDS)
+                time.sleep(HEARTBEAT_SECONDS)
 
     def _read_adapters(self) -> None:
         pieces: list[bytes] = []

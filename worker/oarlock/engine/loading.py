@@ -16,10 +16,11 @@ from oarlock.core.settings import RankConfig, Settings
 from oarlock.engine.memory import pool_pages, spare_bytes, step_limits, wants_self_draft
 from oarlock.engine.peers import connect_peers
 from oarlock.kernels.buffers import Buffers
-from oarlock.kernels.cuda.backend import CudaBackend, check_supported
+from oarlock.kernels.cuda.backend import check_supported, cuda_backend
 from oarlock.kernels.cuda.runtime.gpu import Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.reference.backend import ReferenceBackend
+from oarlock.kernels.reference.backend import reference_backend
+from oarlock.kernels.reference.ops import ReferenceOps
 from oarlock.kernels.state import DeviceState
 from oarlock.models.builder import build_decoder
 from oarlock.models.decoder import Decoder
@@ -41,9 +42,9 @@ def make_context(
     """With a launcher the back end is CUDA, and without one plain torch."""
     state, buffers = state or DeviceState(step_limits(settings, spec), device), Buffers(device)
     if launcher is None:
-        return RankContext(settings, ReferenceBackend(state), buffers, collectives)
+        return RankContext(settings, reference_backend(state), buffers, collectives)
     check_supported(spec, settings.fp8_kv)
-    return RankContext(settings, CudaBackend(launcher, buffers, state), buffers, collectives)
+    return RankContext(settings, cuda_backend(launcher, buffers, state), buffers, collectives)
 
 
 def load_decoders(
@@ -76,9 +77,9 @@ def add_self_draft(decoder: Decoder, spare: int) -> None:
     """If every rank has reason and room to."""
     context = decoder.context
     share = sum(each.draft_bytes or each.matrix.step_bytes for each in decoder.projections) / decoder.step_bytes
-    if isinstance(context.backend, ReferenceBackend):
+    if isinstance(context.ops, ReferenceOps):
         share = 1  # It holds every weight in float32.
-    wanted = wants_self_draft(context.settings, decoder.draft_bytes, share, decoder.pool.token_bytes, spare)
+    wanted = wants_self_draft(context.settings, decoder.draft_bytes, share, decoder.kv_cache.token_bytes, spare)
     if all(context.collectives.exchange(wanted)):
         decoder.add_drafts()
 
@@ -107,7 +108,7 @@ def start_runner(
     decoders = [decoder, draft] if draft else [decoder]
     weight_bytes = sum(each.weight_bytes for each in decoders)
     all_step_bytes = sum(collectives.exchange(decoder.step_bytes))
-    token_bytes = sum(each.pool.token_bytes for each in decoders)
+    token_bytes = sum(each.kv_cache.token_bytes for each in decoders)
     pages = min(collectives.exchange(pool_pages(settings, limits, token_bytes, spare_bytes(settings, device))))
     bytes_before_kv = torch.cuda.memory_reserved(device) if device.type == "cuda" else weight_bytes
     kv_tokens = pages * PAGE_TOKENS

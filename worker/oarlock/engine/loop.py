@@ -8,7 +8,7 @@ from oarlock.core.messages import Cancel, DropAdapter, Outputs
 from oarlock.core.plan import StepPlan
 from oarlock.core.requests import Request
 from oarlock.engine.control import Control
-from oarlock.engine.grammar.manager import Guide
+from oarlock.engine.grammar.manager import GrammarManager
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
 
@@ -16,7 +16,12 @@ ToFollower = StepPlan | DropAdapter
 
 
 def lead(
-    driver: Channel, followers: Sequence[Channel], scheduler: Scheduler, runner: Runner, guide: Guide, control: Control
+    driver: Channel,
+    followers: Sequence[Channel],
+    scheduler: Scheduler,
+    runner: Runner,
+    guide: GrammarManager,
+    control: Control,
 ) -> NoReturn:
     """Until a channel closes."""
 
@@ -43,7 +48,7 @@ def lead(
             outputs = scheduler.commit(runner.collect())
         outputs += guide.advance(outputs)
         if outputs or scheduler.idle:
-            guesses = scheduler.guesses, scheduler.right_guesses
+            guesses = scheduler.draft_tokens, scheduler.accepted_tokens
             driver.send(Outputs(outputs, scheduler.used_pages, *guesses, scheduler.running))
         if runner.awaits_masks:
             guide.settle()

@@ -73,7 +73,7 @@ def _describe(matrix: Matrix) -> str:
 
 def _ranges(projection: Projection, shapes: list[StepShape]) -> str:
     def choice(shape: StepShape) -> str:
-        matrix, kernel, _ = projection.product(shape)
+        matrix, kernel, _ = projection.matmul(shape)
         return kernel.value + " on the copy" * (matrix is projection.copy)
 
     return ", ".join(f"{name} to {list(run)[-1].tokens}" for name, run in groupby(shapes, choice))

@@ -15,7 +15,7 @@ from oarlock.core.messages import Progress, ToReplica
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import RankConfig
 from oarlock.engine.control import Control
-from oarlock.engine.grammar.manager import Guide
+from oarlock.engine.grammar.manager import GrammarManager
 from oarlock.engine.grammar.messages import Setup
 from oarlock.engine.loading import load_model, start_runner
 from oarlock.engine.loop import ToFollower, follow, lead
@@ -79,7 +79,7 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
         Speculator(costs, forced=config.settings.speculation == "always") if costs else None,
     )
     setup = Setup(config.folder, config.token_limit, config.eos_ids, config.settings.most_requests)
-    guide = stack.enter_context(closing(Guide(setup, scheduler, runner)))
+    guide = stack.enter_context(closing(GrammarManager(setup, scheduler, runner)))
     upstream.send(ready)
     lead(upstream, followers, scheduler, runner, guide, control)
 

@@ -19,7 +19,7 @@ class Region(Enum):
     DELTA = auto()  # What is added to the residual; the rows that need logits.
     LAYER_INPUTS = auto()
     INPUT = auto()  # A product's input, reordered or rounded to FP8.
-    SHRUNK = auto()  # The middle of the adapters' two products.
+    LORA_MIDDLE = auto()  # The middle of the adapters' two products.
     WORKSPACE = auto()  # Lives within one operation: unpacked weights, partial sums, adjusted logits.
     SPLITS = auto()  # The step's work for decode attention,
     TILES = auto()  # and for prefill attention.

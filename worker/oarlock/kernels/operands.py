@@ -10,24 +10,23 @@ from oarlock.models.sharding import HeadShard
 from oarlock.models.spec import AttentionSpec
 from oarlock.weights.formats.quantized import Fp8Activations
 
-PIECE = 8  # Elements that a thread moves at once. Activations are padded to a multiple of it.
-VECTOR_TOKENS = 32  # The most that the vector product takes at once, and so how far batch invariance reaches.
+VEC8 = 8  # Elements that a thread moves at once. Activations are padded to a multiple of it.
 
 
-class ProductKernel(Enum):
-    VECTOR = "vector"  # Streams the weights past a few tokens.
-    MATRIX = "matrix"  # Hopper's tensor cores, for which packed weights are decoded in registers.
-    LIBRARY = "cuBLAS"  # After unpacking, if need be.
-    FP8 = "cuBLASLt FP8"  # Rounds the activations too,
-    MATRIX_FP8 = "matrix FP8"  # as does this, which takes no scales by block.
+class MatmulKernel(Enum):
+    SMALL_GEMM = "vector"  # Streams the weights past a few tokens.
+    GEMM = "matrix"  # Hopper's tensor cores, for which packed weights are decoded in registers.
+    CUBLAS = "cuBLAS"  # After unpacking, if need be.
+    CUBLAS_FP8 = "cuBLASLt FP8"  # Rounds the activations too,
+    GEMM_FP8 = "matrix FP8"  # as does this, which takes no scales by block.
 
     @property
     def rounds_activations(self) -> bool:
-        return self in (ProductKernel.FP8, ProductKernel.MATRIX_FP8)
+        return self in (MatmulKernel.CUBLAS_FP8, MatmulKernel.GEMM_FP8)
 
     @property
-    def is_matrix(self) -> bool:
-        return self in (ProductKernel.MATRIX, ProductKernel.MATRIX_FP8)
+    def is_gemm(self) -> bool:
+        return self in (MatmulKernel.GEMM, MatmulKernel.GEMM_FP8)
 
 
 class Decoding(NamedTuple):
@@ -51,9 +50,9 @@ class Matrix:
     side: Tensor | None = None
     table: Tensor | None = None
     row_scales: Tensor | None = None
-    lead: int = 0
+    column_offset: int = 0
     order: Tensor | None = None  # The input column that each stored one takes, or -1.
-    places: Tensor | None = None  # The inverse, where there is no -1: a kernel can then write the input in order.
+    inverse_perm: Tensor | None = None  # The inverse, where there is no -1: a kernel can then write the input in order.
     activations: Fp8Activations | None = None  # Set where FP8 tensor cores can take this weight,
     fp8_scales: Tensor | None = None  # with these: float32 [1 or groups, rows].
 
@@ -76,18 +75,18 @@ class Matrix:
         return self.step_bytes + (0 if self.fp8_scales is None else self.fp8_scales.nbytes)
 
 
-class LowRank(NamedTuple):
+class LoraPool(NamedTuple):
     """The adapters of one product. Each slot of the pool has an equal share of the middle dimension."""
 
-    down: Tensor  # [slots, width, the matrix's columns]
-    up: Tensor  # [the matrix's rows, slots, width]
+    lora_a: Tensor  # [slots, width, the matrix's columns]
+    lora_b: Tensor  # [the matrix's rows, slots, width]
     ranks: Tensor  # int32 [slots]: how much of the width is in use, in whole pieces. The rest is zero.
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     matrix: Matrix
-    kernel: ProductKernel
-    low_rank: LowRank | None = None
+    kernel: MatmulKernel
+    lora: LoraPool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,10 +94,10 @@ class Norm:
     gain: Tensor  # float32
     eps: float
     peak: float  # The largest magnitude in `gain`.
-    places: Tensor | None = None  # Those of the one matrix that reads the result.
+    inverse_perm: Tensor | None = None  # Those of the one matrix that reads the result.
 
 
-class Change(NamedTuple):
+class ResidualUpdate(NamedTuple):
     """residual = (residual + RMSNorm(delta)) * scale, where the norm is optional."""
 
     delta: Tensor
@@ -109,13 +108,20 @@ class Change(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """A product's input. With `squares`, the division of `norm` is still to do, and only a vector product can."""
-
     values: Tensor
-    ordered: bool = False  # The columns are already at the matrix's places.
-    squares: Tensor | None = None
-    norm: Norm | None = None
+    ordered: bool = False  # The columns are already in the matrix's stored order.
     scales: Tensor | None = None  # The values are E4M3, with these: [tokens], or [groups of columns, tokens].
+
+
+class DeferredNorm(NamedTuple):
+    """An RMSNorm that still lacks its division. It has no `values`, so whatever reads it must finish it."""
+
+    undivided: Activations
+    squares: Tensor  # Partial sums, from which gemv and small_gemm divide their outputs.
+    norm: Norm
+
+
+MatmulInput = Activations | DeferredNorm
 
 
 @dataclass(frozen=True, slots=True)

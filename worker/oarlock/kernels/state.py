@@ -10,7 +10,7 @@ import torch
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
-from oarlock.kernels.operands import VECTOR_TOKENS
+from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS
 
 SLOT = np.dtype(
     [("seed", "u8")]
@@ -21,10 +21,10 @@ SLOT = np.dtype(
 )
 BIAS = np.dtype([("id", "i4"), ("value", "f4")])
 RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", [("logprob", "f4"), ("id", "i4")], MAX_TOP_LOGPROBS)])
-ROW_WORDS = 7  # slot, start, count, logits, first token, first row of logits, guesses
+SEGMENT_WORDS = 7  # slot, start, count, logits, first token, first row of logits, guesses
 TOKEN_WORDS = 8
-ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER, ENDS_ROW, ASIDE = range(TOKEN_WORDS)
-SECOND_GUESSES = 8  # A slot keeps those of so many consecutive positions.
+ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER, ENDS_SEGMENT, IS_ALTERNATE = range(TOKEN_WORDS)
+ALTERNATES = 8  # A slot keeps those of so many consecutive positions.
 
 
 class DeviceState:
@@ -38,14 +38,14 @@ class DeviceState:
             (slots,),
             (slots, SLOT.itemsize // 4),
             (slots, MAX_LOGIT_BIAS * BIAS.itemsize // 4),
-            (slots, SECOND_GUESSES),
-            (slots, SECOND_GUESSES),
+            (slots, ALTERNATES),
+            (slots, ALTERNATES),
             (slots,),
             (1,),
             (1,),
             (1,),
             (1,),
-            (slots, ROW_WORDS),
+            (slots, SEGMENT_WORDS),
             (limits.tokens, TOKEN_WORDS),
             (limits.logits,),
             (limits.logits, RESULT.itemsize // 4),
@@ -59,14 +59,14 @@ class DeviceState:
             self.lengths,  # How many of a slot's tokens have been computed.
             self.slots,
             self.biases,
-            self.second_guesses,
+            self.alternates,
             gaps,
             log_errors,
             confidence_floor,
-            self.guessed,  # How many guesses each row of this round has so far.
+            self.drafted,  # How many guesses each row of this round has so far.
             self.spare_rows,  # Where the KV pool's rows for second guesses begin.
-            self.row_count,
-            self.rows,
+            self.segment_count,
+            self.segments,
             self.tokens,  # This and the next come from the rows, by begin_step.
             self.logit_tokens,  # For each row of logits, its token's index, or -1.
             self.results,
@@ -79,7 +79,7 @@ class DeviceState:
 class Masks(NamedTuple):
     """Which tokens some of a step's rows may draw."""
 
-    places: torch.Tensor  # int32: for each row of logits, its row of `bits`, or -1 to leave it as it is.
+    indices: torch.Tensor  # int32: for each row of logits, its row of `bits`, or -1 to leave it as it is.
     bits: torch.Tensor  # int32 [masks, mask_words]
 
 
@@ -87,9 +87,9 @@ class Purpose(IntEnum):
     """What a pass over a model is for. Only a plain one advances the slots by itself."""
 
     PLAIN = 0
-    GUESS = 1  # Draws one more guess for each row of a round, and a second guess beside it.
+    DRAFT = 1  # Draws one more guess for each row of a round, and a second guess beside it.
     VERIFY = 2  # Draws after each of a round's tokens, and appends nothing.
-    FOLLOW = 3  # A draft model computes the keys and values of a plain step's tokens.
+    DRAFT_PREFILL = 3  # A draft model computes the keys and values of a plain step's tokens.
 
 
 class StepShape(NamedTuple):
@@ -102,6 +102,6 @@ class StepShape(NamedTuple):
     candidates: bool = False  # The ranks exchange their best tokens, and not their logits.
 
     @property
-    def tiled(self) -> bool:
+    def prefill(self) -> bool:
         """Rows of several tokens use prefill attention, and only the tokens that need logits go to the head."""
-        return not self.decoding and self.tokens > VECTOR_TOKENS
+        return not self.decoding and self.tokens > BATCH_INVARIANT_TOKENS

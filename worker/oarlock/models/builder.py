@@ -12,10 +12,10 @@ from oarlock.models.decoder import Decoder
 from oarlock.models.layers.attention import Attention, rope_angles
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
-from oarlock.models.layers.kv_cache import KvPool
+from oarlock.models.layers.kv_cache import KvCache
 from oarlock.models.layers.layer_inputs import LayerInputMixer, LayerInputs
 from oarlock.models.layers.mlp import Mlp
-from oarlock.models.layers.parallel import Joining
+from oarlock.models.layers.parallel import PostNorm
 from oarlock.models.layers.projection import Linear
 from oarlock.models.layers.vocabulary import Embedding, Head
 from oarlock.models.names import EMBEDDING, HEAD
@@ -33,7 +33,7 @@ def build_decoder(
     for index in range(len(spec.layers)):
         blocks += builder.layer(index, inputs)
         on_layer(index + 1)
-    decoder = Decoder(context, spec, builder.pool, embedding, inputs, blocks, builder.norm("model.norm"), head)
+    decoder = Decoder(context, spec, builder.kv_cache, embedding, inputs, blocks, builder.norm("model.norm"), head)
     source.check_all_used()
     for region in (Region.RESIDUAL, Region.NORMED, Region.DELTA):
         context.reserve(region, spec.hidden)
@@ -56,7 +56,7 @@ def _elements(heads: range, dim: int) -> range:
 class _Builder:
     def __init__(self, context: RankContext, spec: ModelSpec, source: WeightSource) -> None:
         self._context, self._spec, self._source = context, spec, source
-        self.pool = KvPool(context)
+        self.kv_cache = KvCache(context)
         ropes = {layer.attention.rope for layer in spec.layers}
         self._angles = {rope: rope_angles(rope, context.limits.max_context, context.buffers.device) for rope in ropes}
 
@@ -91,18 +91,18 @@ class _Builder:
             after_attention, after_mlp = mlp_norm, norm("post_feedforward_layernorm")
             mlp_norm = norm("pre_feedforward_layernorm")
         blocks: list[Block] = [
-            self._attention(index, f"{prefix}.self_attn", norm("input_layernorm"), Joining(after_attention)),
-            self._mlp(index, f"{prefix}.mlp", mlp_norm, Joining(after_mlp, 1.0 if inputs else scale)),
+            self._attention(index, f"{prefix}.self_attn", norm("input_layernorm"), PostNorm(after_attention)),
+            self._mlp(index, f"{prefix}.mlp", mlp_norm, PostNorm(after_mlp, 1.0 if inputs else scale)),
         ]
         if inputs and spec.layer_inputs:
-            width, joining = spec.layer_inputs.width, Joining(norm("post_per_layer_input_norm"), scale)
+            width, post_norm = spec.layer_inputs.width, PostNorm(norm("post_per_layer_input_norm"), scale)
             gate = self._outputs(f"{prefix}.per_layer_input_gate", width, range(width))
             output = self._inputs(f"{prefix}.per_layer_projection", width, range(width))
             activation = spec.layer_inputs.activation
-            blocks.append(LayerInputMixer(self._context, inputs, index, activation, gate, output, joining))
+            blocks.append(LayerInputMixer(self._context, inputs, index, activation, gate, output, post_norm))
         return blocks
 
-    def _attention(self, index: int, prefix: str, norm: Norm, joining: Joining) -> Attention:
+    def _attention(self, index: int, prefix: str, norm: Norm, post_norm: PostNorm) -> Attention:
         spec = self._spec.layers[index].attention
         shard = self._context.shard.heads(spec)
         kinds = [
@@ -118,16 +118,16 @@ class _Builder:
         heads = Heads(spec, shard, self._angles[spec.rope], self._spec.norm_eps, *gains)
         columns = _elements(shard.queries, spec.value_dim)
         output = self._inputs(f"{prefix}.o_proj", spec.query_heads * spec.value_dim, columns, spec.output_bias)
-        return Attention(self._context, self.pool, index, heads, norm, inputs, output, joining)
+        return Attention(self._context, self.kv_cache, index, heads, norm, inputs, output, post_norm)
 
-    def _mlp(self, index: int, prefix: str, norm: Norm, joining: Joining) -> Mlp:
+    def _mlp(self, index: int, prefix: str, norm: Norm, post_norm: PostNorm) -> Mlp:
         spec = self._spec.layers[index].mlp
         ours = self._context.shard.width(spec.intermediate)
         gate, up = (
             self._outputs(f"{prefix}.{name}_proj", spec.intermediate, ours, spec.bias) for name in ("gate", "up")
         )
         down = self._inputs(f"{prefix}.down_proj", spec.intermediate, ours, spec.bias)
-        return Mlp(self._context, spec.activation, norm, gate, up, down, joining)
+        return Mlp(self._context, spec.activation, norm, gate, up, down, post_norm)
 
     def _outputs(self, name: str, total: int, rows: range, bias: bool = False) -> Linear:
         """Some rows of a module that reads the hidden state."""

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Activations, Norm
+from oarlock.kernels.operands import Activations, MatmulInput, Norm
 from oarlock.kernels.state import Purpose, StepShape
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
-from oarlock.models.layers.kv_cache import KvPool
+from oarlock.models.layers.kv_cache import KvCache
 from oarlock.models.layers.layer_inputs import LayerInputs
 from oarlock.models.layers.projection import Projection
 from oarlock.models.layers.vocabulary import Embedding, Head
@@ -18,7 +18,7 @@ from oarlock.models.spec import ModelSpec
 class Decoder:
     context: RankContext
     spec: ModelSpec
-    pool: KvPool
+    kv_cache: KvCache
     embedding: Embedding
     layer_inputs: LayerInputs | None
     blocks: list[Block]
@@ -39,7 +39,7 @@ class Decoder:
     @property
     def step_bytes(self) -> int:
         """The weights that a decode step of one stream reads."""
-        return sum(each.product(StepShape(1, decoding=True)).matrix.step_bytes for each in self.projections)
+        return sum(each.matmul(StepShape(1, decoding=True)).matrix.step_bytes for each in self.projections)
 
     @property
     def draft_bytes(self) -> int:
@@ -56,23 +56,23 @@ class Decoder:
         residual, normed = (
             context.scratch(part, shape.tokens, self.spec.hidden) for part in (Region.RESIDUAL, Region.NORMED)
         )
-        backend.begin_step(shape)
+        backend.ops.begin_step(shape)
         self.embedding(residual)
         if self.layer_inputs:
             self.layer_inputs.compute(residual, shape)
         first_norm, *next_norms = *(block.norm for block in self.blocks), self.final_norm
-        x = backend.add_norm(residual, None, first_norm, normed)
+        x: MatmulInput = backend.ops.add_norm(residual, None, first_norm, normed)
         for block, next_norm in zip(self.blocks, next_norms, strict=True):
             x = block(x, residual, next_norm, shape)
-        if not shape.tiled and shape.purpose is not Purpose.FOLLOW:
+        if not shape.prefill and shape.purpose is not Purpose.DRAFT_PREFILL:
             self.head(x, shape, token_limit)
         if shape.purpose is Purpose.VERIFY:
-            backend.accept()
+            backend.speculation.accept()
 
     def finish(self, logits: int, token_limit: int) -> None:
         """Samples after a tiled step, for up to `logits` of its tokens."""
         context, backend = self.context, self.context.backend
         normed = context.scratch(Region.NORMED, context.limits.tokens, self.spec.hidden)
         picked = context.scratch(Region.DELTA, logits, self.spec.hidden)
-        backend.gather_rows(normed, backend.state.logit_tokens[:logits], picked)
+        backend.ops.gather_rows(normed, backend.state.logit_tokens[:logits], picked)
         self.head(Activations(picked), StepShape(logits), token_limit)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oarlock.core.plan import CONTINUE, Round, Row, StepLimits
-from oarlock.kernels.operands import VECTOR_TOKENS
+from oarlock.core.plan import CONTINUE, Segment, StepLimits, VerifyStep
+from oarlock.kernels.limits import MAX_VERIFY_TOKENS
 from oarlock.kernels.state import DeviceState, Purpose, StepShape
 from oarlock.runner.uploads import Uploads
 
-VERIFY_SIZES = [8, 16, VECTOR_TOKENS]
+VERIFY_SIZES = [8, 16, MAX_VERIFY_TOKENS]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,16 +61,16 @@ class Arranger:
         }
         self._logit_sizes = logit_sizes(state.limits)
 
-    def arrange(self, rows: Sequence[Row], adapters: bool, round: Round | None) -> Layout:
+    def arrange(self, rows: Sequence[Segment], adapters: bool, round: VerifyStep | None) -> Layout:
         """Uploads the rows too."""
-        counts = [row.count + (min(round.second_guesses, row.count - 1) if round else 0) for row in rows]
+        counts = [row.count + (min(round.alternates, row.count - 1) if round else 0) for row in rows]
         if round:
             self._uploads.put(self._state.confidence_floor, 0, np.float32(round.confidence_floor).view(np.int32))
             shape = StepShape(padded(sum(counts), VERIFY_SIZES), False, adapters, Purpose.VERIFY)
         else:
             decoding = all(row.start == CONTINUE for row in rows)
             shape = StepShape(padded(sum(counts), self._token_sizes[decoding]), decoding, adapters)
-        tiled, first_token = shape.tiled, 0
+        tiled, first_token = shape.prefill, 0
         words: list[int] = []
         result_rows: list[int] = []
         result_slots: list[int] = []
@@ -81,7 +81,7 @@ class Arranger:
             result_rows += range(first_logits, first_logits + row.logits)
             result_slots += [row.slot] * row.logits
             first_token += count
-        self._uploads.put(self._state.rows, 0, words)
-        self._uploads.put(self._state.row_count, 0, len(rows))
+        self._uploads.put(self._state.segments, 0, words)
+        self._uploads.put(self._state.segment_count, 0, len(rows))
         logits = shape.tokens if not tiled else padded(len(result_rows), self._logit_sizes) if result_rows else 0
         return Layout(shape, logits, result_rows, result_slots)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Protocol
 
-from oarlock.core.plan import ROUND_ROWS, ProposerName
-from oarlock.kernels.operands import VECTOR_TOKENS
+from oarlock.core.plan import MAX_VERIFY_SEGMENTS, ProposerName
+from oarlock.kernels.limits import MAX_VERIFY_TOKENS
 from oarlock.kernels.state import Purpose, StepShape
 from oarlock.models.decoder import Decoder
 from oarlock.runner.batch import padded, step_shapes
@@ -29,7 +29,7 @@ def stops_early(decoder: Decoder) -> bool:
 
 
 def make_proposers(decoder: Decoder, draft: Decoder | None, token_limit: int) -> dict[ProposerName, Proposer]:
-    if decoder.context.settings.speculation == "off" or decoder.context.limits.tokens < VECTOR_TOKENS:
+    if decoder.context.settings.speculation == "off" or decoder.context.limits.tokens < MAX_VERIFY_TOKENS:
         return {}
     if draft:  # A round of lookup would leave gaps in its keys and values.
         return {"draft": DraftModel(draft, min(token_limit, draft.spec.vocab_size))}
@@ -43,7 +43,7 @@ class Lookup:
     """Guesses that what followed the latest tokens before will follow them again."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self.work: Work = {"lookup": decoder.context.backend.look_up}
+        self.work: Work = {"lookup": decoder.context.backend.speculation.ngram_lookup}
 
     def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
         return ["lookup"]
@@ -58,17 +58,21 @@ class SelfDraft:
     def __init__(self, decoder: Decoder, token_limit: int) -> None:
         shapes = step_shapes(decoder.context.limits, decoder.context.settings.adapter_slots > 0)
         guesses = [
-            each._replace(purpose=Purpose.GUESS) for each in shapes if each.decoding and each.tokens <= ROUND_ROWS
+            each._replace(purpose=Purpose.DRAFT)
+            for each in shapes
+            if each.decoding and each.tokens <= MAX_VERIFY_SEGMENTS
         ]
         self._sizes = sorted({shape.tokens for shape in guesses})
         self._loops = stops_early(decoder)
         self.work: Work = {shape: partial(decoder.step, shape, token_limit) for shape in guesses}
         if self._loops:
-            self.work = {shape: partial(decoder.context.backend.repeat_guess, one) for shape, one in self.work.items()}
+            self.work = {
+                shape: partial(decoder.context.backend.speculation.draft_loop, one) for shape, one in self.work.items()
+            }
 
     def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
         launches = min(depth, 1) if self._loops else depth
-        return [StepShape(padded(rows, self._sizes), True, adapters, Purpose.GUESS)] * launches
+        return [StepShape(padded(rows, self._sizes), True, adapters, Purpose.DRAFT)] * launches
 
     def follow(self, shape: StepShape) -> list[Hashable]:
         return []
@@ -80,7 +84,7 @@ class DraftModel(SelfDraft):
     def __init__(self, draft: Decoder, token_limit: int) -> None:
         super().__init__(draft, token_limit)
         limits = draft.context.limits
-        shapes = [shape._replace(purpose=Purpose.FOLLOW) for shape in step_shapes(limits, adapters=False)]
+        shapes = [shape._replace(purpose=Purpose.DRAFT_PREFILL) for shape in step_shapes(limits, adapters=False)]
         shapes += [self._catch_up(rows) for rows in self._sizes]
         self.work |= {shape: partial(draft.step, shape, token_limit) for shape in shapes}
 
@@ -88,8 +92,8 @@ class DraftModel(SelfDraft):
         return [self._catch_up(rows), *super().guess(rows, depth - 1, adapters=False)]
 
     def follow(self, shape: StepShape) -> list[Hashable]:
-        return [shape._replace(adapters=False, purpose=Purpose.FOLLOW)]
+        return [shape._replace(adapters=False, purpose=Purpose.DRAFT_PREFILL)]
 
     def _catch_up(self, rows: int) -> StepShape:
         """The first guess takes two tokens of each row: the last round may have accepted one that it never ran."""
-        return StepShape(2 * padded(rows, self._sizes), purpose=Purpose.GUESS)
+        return StepShape(2 * padded(rows, self._sizes), purpose=Purpose.DRAFT)

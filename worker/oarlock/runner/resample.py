@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock.core.plan import mask_words
-from oarlock.kernels.operands import VECTOR_TOKENS
+from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS
 from oarlock.kernels.state import Masks
 from oarlock.models.decoder import Decoder
 from oarlock.runner.batch import padded
@@ -20,7 +20,7 @@ from oarlock.runner.proposers import Work
 Mask = NDArray[np.int32]
 
 
-class Redraws:
+class Resampler:
     def __init__(self, decoder: Decoder, token_limit: int) -> None:
         limits, buffers = decoder.context.limits, decoder.context.buffers
         sizes = [limits.logits, limits.slots * mask_words(token_limit)]
@@ -31,9 +31,11 @@ class Redraws:
         host_places, host_bits = self._host.split(sizes)
         self._places, self._bits = host_places.numpy(), host_bits.view(limits.slots, -1).numpy()
         places, bits = self._device.split(sizes)
-        self._sizes = sorted({min(VECTOR_TOKENS, limits.logits), limits.logits})
+        self._sizes = sorted({min(BATCH_INVARIANT_TOKENS, limits.logits), limits.logits})
         self.work: Work = {
-            self.key(rows): partial(decoder.head.redraw, Masks(places[:rows], bits.view(limits.slots, -1)), token_limit)
+            self.key(rows): partial(
+                decoder.head.resample, Masks(places[:rows], bits.view(limits.slots, -1)), token_limit
+            )
             for rows in self._sizes
         }
 

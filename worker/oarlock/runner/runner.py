@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from oarlock.core.plan import ROUND_ROWS, Costs, Round, Row, StepPlan, StepResult
+from oarlock.core.plan import MAX_VERIFY_SEGMENTS, Costs, Segment, StepPlan, StepResult, VerifyStep
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
 from oarlock.runner.batch import VERIFY_SIZES, Arranger, Layout, logit_sizes, step_shapes
 from oarlock.runner.proposers import Work, make_proposers, stops_early
-from oarlock.runner.resample import Mask, Redraws
+from oarlock.runner.resample import Mask, Resampler
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 from oarlock.weights.formats.lora import Adapter
@@ -46,9 +46,9 @@ class _Download:
 class Runner:
     def __init__(self, decoder: Decoder, pages: int, token_limit: int, draft: Decoder | None = None) -> None:
         context, buffers = decoder.context, decoder.context.buffers
-        decoder.pool.allocate(pages)
+        decoder.kv_cache.allocate(pages)
         if draft:
-            draft.pool.allocate(pages, zeroed=True)  # It may lack a position, which must not be NaN.
+            draft.kv_cache.allocate(pages, zeroed=True)  # It may lack a position, which must not be NaN.
         self._decoder = decoder
         self._state = context.backend.state
         self._uploads = Uploads(self._state.words, buffers)
@@ -58,11 +58,11 @@ class Runner:
         self._work = step_work(decoder, token_limit, bool(self._proposers))  # `warm_up` turns each into a graph.
         for proposer in self._proposers.values():
             self._work |= proposer.work
-        self._redraws = Redraws(decoder, token_limit)
-        self._work |= self._redraws.work
+        self._resampler = Resampler(decoder, token_limit)
+        self._work |= self._resampler.work
         self._downloads = deque(_Download(self._state, buffers) for _ in range(STEPS_IN_FLIGHT))
         self._in_flight: deque[tuple[Layout, dict[int, int], _Download]] = deque()
-        self._arranged: tuple[list[Row], Round | None] = [], None
+        self._arranged: tuple[list[Segment], VerifyStep | None] = [], None
         self._launches: list[Hashable] = []
         self._layout = Layout(StepShape(0), 0, [], [])
         self._constrained_rows: dict[int, int] = {}  # Of the layout's logits, by slot.
@@ -87,9 +87,9 @@ class Runner:
                 for work in self._work.values():
                     work()
 
-        context.backend.compile_for(rehearse)  # A draft shares the launcher.
+        context.backend.graphs.compile_for(rehearse)  # A draft shares the launcher.
         for done, (key, work) in enumerate(self._work.items(), start=1):
-            self._work[key] = context.backend.capture(work)
+            self._work[key] = context.backend.graphs.capture(work)
             on_progress(done, len(self._work))
 
     def measure_costs(self) -> Costs | None:
@@ -110,14 +110,14 @@ class Runner:
             return elapsed
 
         counts = [each.tokens for each in step_shapes(self._state.limits, False) if each.decoding]
-        counts = [count for count in counts if count <= ROUND_ROWS]
+        counts = [count for count in counts if count <= MAX_VERIFY_SEGMENTS]
         counts = sorted({1, min(8, counts[-1]), counts[-1]})
         plain = {count: seconds(StepShape(count, True)) for count in counts}
         draft = self._proposers.get("draft")
         guess = {count: seconds(draft.guess(count, 2, False)[-1]) for count in counts} if draft else {}
         verify = {size: seconds(StepShape(size, purpose=Purpose.VERIFY)) for size in VERIFY_SIZES}
-        self._state.guessed.zero_()
-        position = plain[1] * self._decoder.pool.token_bytes / self._decoder.step_bytes
+        self._state.drafted.zero_()
+        position = plain[1] * self._decoder.kv_cache.token_bytes / self._decoder.step_bytes
         return Costs(plain, guess, verify, position, "lookup" in self._proposers, stops_early(self._decoder))
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
@@ -132,7 +132,7 @@ class Runner:
         for rewind in plan.rewinds:
             self._slots.rewind(rewind)
         # In steady decoding the rows repeat, and the device already has them.
-        if (plan.rows, plan.round) != self._arranged or plan.admissions:
+        if (plan.segments, plan.verify) != self._arranged or plan.admissions:
             self._arrange(plan)
         self._uploads.flush()
         for key in self._launches:
@@ -142,16 +142,16 @@ class Runner:
         if not self._constrained_rows:
             self._download()
         elif self._decoder.context.shard.rank > 0:
-            self.redraw({})  # It takes whatever rank 0 draws.
+            self.resample({})  # It takes whatever rank 0 draws.
         else:
             self._computed.record()
             self.awaits_masks = True
 
-    def redraw(self, masks: Mapping[int, Mask]) -> None:
+    def resample(self, masks: Mapping[int, Mask]) -> None:
         """Ends the latest step, once all before it are collected. `masks` are by slot; one left out draws nonsense."""
         if self.awaits_masks:
-            self._redraws.upload({self._constrained_rows[slot]: mask for slot, mask in masks.items()})
-        self._work[self._redraws.key(self._layout.logits)]()
+            self._resampler.upload({self._constrained_rows[slot]: mask for slot, mask in masks.items()})
+        self._work[self._resampler.key(self._layout.logits)]()
         self._download()
         self.awaits_masks = False
 
@@ -162,21 +162,21 @@ class Runner:
 
     def _arrange(self, plan: StepPlan) -> None:
         adapted = self._slots.adapted
-        adapters = bool(adapted) and any(row.slot in adapted for row in plan.rows)
-        self._arranged = plan.rows, plan.round
-        self._layout = layout = self._arranger.arrange(plan.rows, adapters, plan.round)
+        adapters = bool(adapted) and any(row.slot in adapted for row in plan.segments)
+        self._arranged = plan.segments, plan.verify
+        self._layout = layout = self._arranger.arrange(plan.segments, adapters, plan.verify)
         constrained = self._slots.constrained
         results = zip(layout.result_slots, layout.result_rows, strict=True) if constrained else ()
         self._constrained_rows = {slot: row for slot, row in results if slot in constrained}
-        if plan.round:
-            depth = max(row.count for row in plan.rows) - 1
-            before = self._proposers[plan.round.proposer].guess(len(plan.rows), depth, adapters)
+        if plan.verify:
+            depth = max(row.count for row in plan.segments) - 1
+            before = self._proposers[plan.verify.proposer].guess(len(plan.segments), depth, adapters)
         else:
             before = [key for proposer in self._proposers.values() for key in proposer.follow(layout.shape)]
         shape = layout.shape
         if shape.decoding and self._decoder.context.shard.ranks > 1:
             shape = shape._replace(candidates=self._slots.need_logits.isdisjoint(layout.result_slots))
-        self._launches = [*before, shape, *([layout.logits] if shape.tiled and layout.logits else ())]
+        self._launches = [*before, shape, *([layout.logits] if shape.prefill and layout.logits else ())]
 
     def collect(self) -> StepResult:
         """Waits for the oldest step in flight."""

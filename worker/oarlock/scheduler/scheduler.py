@@ -13,15 +13,15 @@ from msgspec.structs import replace
 
 from oarlock.core.plan import (
     CONTINUE,
-    DROPPED,
+    MAX_VERIFY_SEGMENTS,
     NO_ADAPTER,
+    NOT_DRAFTED,
     PAGE_TOKENS,
-    ROUND_ROWS,
-    UNMADE,
+    REJECTED,
     Admission,
     PageGrant,
     Rewind,
-    Row,
+    Segment,
     StepLimits,
     StepPlan,
     StepResult,
@@ -41,7 +41,7 @@ class _Step(NamedTuple):
     """Whom an uncommitted plan's results belong to."""
 
     decodes: list[Sequence]
-    chunks: list[tuple[Sequence, Row]]  # Those with logits.
+    chunks: list[tuple[Sequence, Segment]]  # Those with logits.
     late: set[Sequence]  # Those whose mask missed the step, so that their results are void.
     choice: Choice | None = None  # For a round,
     guesses: tuple[int, ...] = ()  # with so many for each of `decodes`.
@@ -58,7 +58,7 @@ class Scheduler:
         long_rope_after: int | None = None,
         speculator: Speculator | None = None,
     ) -> None:
-        self.guesses = self.right_guesses = 0
+        self.draft_tokens = self.accepted_tokens = 0
         self._speculator = speculator
         self._limits = limits
         self._adapter_slots = AdapterSlots(adapter_slots)
@@ -67,7 +67,7 @@ class Scheduler:
         self._context_per_token = context_per_token
         self._pool = PagePool(pages)
         self._free_slots = list(reversed(range(limits.slots)))
-        self._decode_rows = [Row(slot, CONTINUE, 1, 1) for slot in range(limits.slots)]
+        self._decode_rows = [Segment(slot, CONTINUE, 1, 1) for slot in range(limits.slots)]
         self._sequences: dict[int, Sequence] = {}
         self._running: list[Sequence] = []  # In order of admission.
         self._waiting = FairQueue()
@@ -129,9 +129,9 @@ class Scheduler:
             self._make_room()
         decodes = self._plan_decodes(plan)
         chunks = self._plan_prefill(plan) if self._prefilling or self._waiting.head() else []
-        if not plan.rows:
+        if not plan.segments:
             return None
-        may_guess = len(plan.rows) == len(decodes) <= ROUND_ROWS
+        may_guess = len(plan.segments) == len(decodes) <= MAX_VERIFY_SEGMENTS
         if self._speculator and may_guess and (choice := self._speculator.choose([each.record for each in decodes])):
             return self._plan_round(plan, decodes, choice)
         self._uncommitted.append(_Step(decodes, chunks, set()))
@@ -187,7 +187,7 @@ class Scheduler:
                         plan.rewinds.append(Rewind(sequence.slot, sequence.planned))
                 sequence.planned += 1
                 decodes.append(sequence)
-                plan.rows.append(self._decode_rows[sequence.slot])
+                plan.segments.append(self._decode_rows[sequence.slot])
         for sequence in reversed(outgrown):  # The long RoPE frequencies apply from its first position on.
             self._preempt(sequence)
         return decodes
@@ -201,9 +201,9 @@ class Scheduler:
                 self._grow(sequence, plan)
             count = 1 + min(end, len(sequence.pages) * PAGE_TOKENS) - sequence.planned
             sequence.planned += count - 1
-            rows.append(Row(sequence.slot, CONTINUE, count, count))
+            rows.append(Segment(sequence.slot, CONTINUE, count, count))
         self._uncommitted.append(_Step(decodes, [], set(), choice, tuple(row.count - 1 for row in rows)))
-        return replace(plan, rows=rows, round=choice.round)
+        return replace(plan, segments=rows, verify=choice.round)
 
     def _commit_round(
         self, decodes: list[Sequence], late: set[Sequence], choice: Choice, guesses: tuple[int, ...], result: StepResult
@@ -212,8 +212,8 @@ class Scheduler:
         outputs, outcomes, end = [], [], 0
         for sequence, count in zip(decodes, guesses, strict=True):
             first, end = end, end + 1 + count
-            made = count - result.token_ids[first:end].count(UNMADE)
-            right = made - result.token_ids[first:end].count(DROPPED)
+            made = count - result.token_ids[first:end].count(NOT_DRAFTED)
+            right = made - result.token_ids[first:end].count(REJECTED)
             sequence.planned -= count - right
             outcomes.append(Outcome(sequence.record, made, right))
             if sequence.done or sequence in late:
@@ -222,8 +222,8 @@ class Scheduler:
                 outputs.append(sequence.add_token(result, entry))
                 if outputs[-1].finish:  # Later guesses count neither way.
                     break
-                self.guesses += entry - first < made
-                self.right_guesses += entry - first < right
+                self.draft_tokens += entry - first < made
+                self.accepted_tokens += entry - first < right
         self._speculator.learn(choice, outcomes)
         return outputs
 
@@ -245,18 +245,18 @@ class Scheduler:
         sequence.resume_after = self._committed + len(self._uncommitted)
         self._waiting.add(sequence, resumed=True)
 
-    def _plan_prefill(self, plan: StepPlan) -> list[tuple[Sequence, Row]]:
+    def _plan_prefill(self, plan: StepPlan) -> list[tuple[Sequence, Segment]]:
         waiting = len(self._sequences) - len(self._running)
-        budget = PrefillBudget(self._limits, self._context_per_token, len(plan.rows), waiting)
+        budget = PrefillBudget(self._limits, self._context_per_token, len(plan.segments), waiting)
         chunks = []
         while sequence := self._prefilling or self._admit(plan, budget):
             start, scored = sequence.planned, sequence.request.score
             count = min(budget.fit(start, scored), sequence.prefill_end - start)
             sequence.planned += count
             last = sequence.planned == sequence.prefill_end
-            row = Row(sequence.slot, start, count, count if scored else int(last))
+            row = Segment(sequence.slot, start, count, count if scored else int(last))
             budget.spend(start, count, row.logits)
-            plan.rows.append(row)
+            plan.segments.append(row)
             if row.logits:
                 chunks.append((sequence, row))
                 if sequence.pace:
@@ -312,7 +312,7 @@ class Scheduler:
     def _adapters_in_use(self) -> set[int]:
         return {sequence.request.adapter for sequence in self._running if sequence.request.adapter is not None}
 
-    def _commit_chunk(self, sequence: Sequence, row: Row, result: StepResult, entries: range) -> Output | None:
+    def _commit_chunk(self, sequence: Sequence, row: Segment, result: StepResult, entries: range) -> Output | None:
         if sequence.request.score:
             return sequence.add_scores(result, entries, row.start)
         first = len(sequence.tokens) == sequence.prompt_tokens

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from oarlock.core.plan import Costs, ProposerName, Round
+from oarlock.core.plan import Costs, ProposerName, VerifyStep
 
 _DEEPEST: dict[ProposerName, int] = {"lookup": 15, "draft": 7}
 _FORCED_DEPTH, _FORCED_FLOOR = 4, 0.7
@@ -54,7 +54,7 @@ class Record:
 
 
 class Choice(NamedTuple):
-    round: Round
+    round: VerifyStep
     depth: int  # At most.
     hopeful: list[Record]  # Those for which the proposer had any chance.
     steps: float  # Its time at that depth, in plain steps,
@@ -105,7 +105,7 @@ class _Options:
         seconds = max(0, min(depth, _FREE_TOKENS // self._rows - 1 - depth)) if self._proposer == "draft" else 0
         width = 1 + depth + seconds
         time = depth * self._guess + seconds_for(self._verify, self._rows * width) + width * self._attention
-        round = Round(self._proposer, seconds, floor)
+        round = VerifyStep(self._proposer, seconds, floor)
         return Choice(round, depth, self._hopeful, time / self._plain, self._guess / self._plain)
 
 

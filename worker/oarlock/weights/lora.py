@@ -16,7 +16,7 @@ from oarlock.core.settings import Count
 from oarlock.models.fields import parse, unsupported
 from oarlock.models.names import is_unused, module_names, projection_shapes, stored_module
 from oarlock.models.spec import ModelSpec
-from oarlock.weights.formats.lora import Adapter, LowRankWeight
+from oarlock.weights.formats.lora import Adapter, LoraWeight
 
 _PREFIX = "base_model.model."
 # These describe training, or which modules have tensors, which the weights themselves show.
@@ -65,7 +65,7 @@ def read_adapter(config: Mapping[str, Any], weights: bytes, spec: ModelSpec, max
         first, second = (f"{stored.name}.lora_{half}.weight" for half in "AB")
         shrink = _scaled(tensors, first, (rank, inputs), 1.0)
         expand = _scaled(tensors, second, (stored.fused_rows or outputs, rank), scale)
-        adapter[name] = LowRankWeight(shrink, expand[stored.first_row : stored.first_row + outputs])
+        adapter[name] = LoraWeight(shrink, expand[stored.first_row : stored.first_row + outputs])
         unread -= {first, second}
     if foreign := [name for name in unread if not is_unused(spec, name)]:
         raise _tensor_error(min(foreign), "is not a LoRA matrix of one of this model's projections")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 from oarlock.comm.channel import Channel
-from oarlock.core.messages import PULSE_SECONDS
+from oarlock.core.messages import HEARTBEAT_SECONDS
 from oarlock.core.requests import Finish, Output, Request
 from oarlock.engine.grammar.messages import Advance, Answer, Close, Open, Setup
 from oarlock.engine.grammar.process import MakerProcess
@@ -28,7 +28,7 @@ class _Guided:
     compiled: bool = False  # By the present maker.
 
 
-class Guide:
+class GrammarManager:
     """The maker starts with the first constrained request, so a server that gets none spends nothing on it."""
 
     def __init__(self, setup: Setup, scheduler: Scheduler, runner: Runner) -> None:
@@ -90,12 +90,12 @@ class Guide:
         while scheduler.lacks_masks and (time.perf_counter() < self._patient_until or not self._runner.starved):
             os.sched_yield()  # A sleep would overshoot by a large part of a step.
             self.poll()
-        self._runner.redraw({slot: self._masks[request_id] for slot, request_id in scheduler.settle().items()})
+        self._runner.resample({slot: self._masks[request_id] for slot, request_id in scheduler.settle().items()})
 
     def wait(self, driver: Channel) -> None:
         """Until the maker or the driver has something to say, and for less than a pulse."""
         if self._maker:
-            wait([self._maker.channel.fileno(), driver.fileno()], PULSE_SECONDS / 2)
+            wait([self._maker.channel.fileno(), driver.fileno()], HEARTBEAT_SECONDS / 2)
 
     def close(self) -> None:
         if self._maker:

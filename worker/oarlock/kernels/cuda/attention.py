@@ -10,7 +10,8 @@ from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.operands import VECTOR_TOKENS, Activations, Heads, KvPages, Qkv
+from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS
+from oarlock.kernels.operands import Activations, Heads, KvPages, Qkv
 from oarlock.kernels.state import DeviceState, StepShape
 
 _MAX_SPLITS = 64
@@ -35,11 +36,11 @@ class PagedAttention:
         self._launcher = launcher
         self._buffers = buffers
         self._state = state
-        self._most_tokens = max(state.limits.slots, VECTOR_TOKENS)  # That use decode attention in one step.
+        self._most_tokens = max(state.limits.slots, BATCH_INVARIANT_TOKENS)  # That use decode attention in one step.
         self._kinds: list[_Kind] = []
         self._kind_table = self._counts = state.words.new_zeros(1)
 
-    def expect(self, heads: Heads) -> None:
+    def reserve(self, heads: Heads) -> None:
         if (kind := self._kind(heads)) not in self._kinds:
             self._kinds.append(kind)
             self._kind_table = self._state.words.new_tensor(self._kinds)
@@ -58,16 +59,16 @@ class PagedAttention:
             (1, 1),
             256,
             overlap=False,
-            rows=state.rows,
-            row_count=state.row_count,
+            rows=state.segments,
+            segment_count=state.segment_count,
             slots=state.slots,
             history=state.history,
             page_table=state.page_table,
             kinds=self._kind_table,
-            second_guesses=state.second_guesses,
+            alternates=state.alternates,
             gaps=state.gaps,
             spare_rows=state.spare_rows,
-            guessed=state.guessed,
+            drafted=state.drafted,
             lengths=state.lengths,
             tokens=state.tokens,
             logit_tokens=state.logit_tokens,
@@ -80,16 +81,16 @@ class PagedAttention:
             kind_count=len(self._kinds),
             token_count=shape.tokens,
             logit_count=state.limits.logits,
-            tiled=shape.tiled,
+            tiled=shape.prefill,
             purpose=shape.purpose,
             guess_tokens=1 if shape.decoding else 2,
             # A large batch fills the GPU without splitting, and does not promise the same bits.
-            min_split_factor=1 if shape.tokens <= VECTOR_TOKENS else 4,
+            min_split_factor=1 if shape.tokens <= BATCH_INVARIANT_TOKENS else 4,
             split_multiple=_ROUND,
         )
 
     def attend(
-        self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, places: Tensor | None, out: Tensor
+        self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
     ) -> Activations:
         launcher, spec = self._launcher, heads.spec
         defines = {"KEY_DIM": spec.key_dim, "VALUE_DIM": spec.value_dim, "FP8_KV": int(pages.keys.itemsize == 1)}
@@ -115,11 +116,11 @@ class PagedAttention:
                 token_count=shape.tokens,
                 run=run,
             )
-        places = places if shape.tokens <= VECTOR_TOKENS else None
-        self._decode(heads, shape, defines, arguments | {"places": places})
-        if shape.tiled:
+        inverse_perm = inverse_perm if shape.tokens <= BATCH_INVARIANT_TOKENS else None
+        self._decode(heads, shape, defines, arguments | {"inverse_perm": inverse_perm})
+        if shape.prefill:
             self._prefill(heads, pages, defines, arguments)
-        return Activations(out, ordered=places is not None)
+        return Activations(out, ordered=inverse_perm is not None)
 
     def _decode(self, heads: Heads, shape: StepShape, defines: dict[str, int], arguments: dict[str, Any]) -> None:
         gpu, kind = self._launcher.gpu, self._kind(heads)
@@ -129,7 +130,7 @@ class PagedAttention:
             "paged_attention",
             defines | {"WARPS": warps, "PACK": min(heads.shard.group, _PACK), "PREPARE": int(shape.decoding)},
             # A large batch has no neighbour to leave room for.
-            (gpu.sms * (2 if gpu.hopper and shape.tokens > VECTOR_TOKENS else 1), 1),
+            (gpu.sms * (2 if gpu.hopper and shape.tokens > BATCH_INVARIANT_TOKENS else 1), 1),
             32 * warps + 32,
             shared_bytes=gpu.chained_shared_bytes,
             splits=self._splits[index],

@@ -11,20 +11,21 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from oarlock.kernels.cuda.runtime.driver import call
-from oarlock.kernels.operands import PIECE, VECTOR_TOKENS
+from oarlock.kernels.limits import PEER_ALL_REDUCE_TOKENS
+from oarlock.kernels.operands import VEC8
 
 _LETTER_BYTES = 32
 _HANDLE = struct.Struct("8q")
 
 
 def inbox_bytes(ranks: int, hidden: int) -> int:
-    return 2 * VECTOR_TOKENS * ranks * hidden // PIECE * _LETTER_BYTES
+    return 2 * PEER_ALL_REDUCE_TOKENS * ranks * hidden // VEC8 * _LETTER_BYTES
 
 
 @dataclass(frozen=True, slots=True)
 class Peers:
     inboxes: Tensor  # int64 [ranks]: addresses.
-    exchanges: Tensor  # int32 [VECTOR_TOKENS]
+    exchanges: Tensor  # int32 [PEER_ALL_REDUCE_TOKENS]
     rank: int
     hidden: int  # The widest that it can add.
     patience_seconds: float
@@ -46,7 +47,9 @@ class Peers:
             flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
             addresses.append(int(own if peer == rank else call(driver.cuIpcOpenMemHandle, handle, flags)))
         inboxes = torch.tensor(addresses, device="cuda")
-        return cls(inboxes, inboxes.new_zeros(VECTOR_TOKENS, dtype=torch.int32), rank, hidden, patience_seconds)
+        return cls(
+            inboxes, inboxes.new_zeros(PEER_ALL_REDUCE_TOKENS, dtype=torch.int32), rank, hidden, patience_seconds
+        )
 
     @property
     def argument(self) -> dict[str, Any]:
@@ -54,7 +57,7 @@ class Peers:
             "inboxes": self.inboxes,
             "exchanges": self.exchanges,
             "rank": self.rank,
-            "tokens": VECTOR_TOKENS,
-            "pieces": self.hidden // PIECE,
+            "tokens": PEER_ALL_REDUCE_TOKENS,
+            "pieces": self.hidden // VEC8,
             "patience_seconds": self.patience_seconds,
         }

@@ -9,14 +9,14 @@ from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.requests import MAX_LOGIT_BIAS
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.operands import PIECE
+from oarlock.kernels.operands import VEC8
 from oarlock.kernels.state import DeviceState, Masks, Purpose
 
 _BAND, _BAND_WORDS = 512, 8  # So many logits are summed up in so many words.
 MAX_VOCAB_SIZE = 1024 * _BAND
 
 
-class Sampler:
+class CudaSampler:
     def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
         self._launch = launcher.launch
         self._buffers = buffers
@@ -29,27 +29,29 @@ class Sampler:
             "history_stride": state.history.stride(0),
         }
 
-    def expect(self, vocab_size: int) -> None:
+    def reserve(self, vocab_size: int) -> None:
         rows = self._state.limits.logits
         self._buffers.reserve(Region.MIXED, torch.float32, rows, ceil_div(vocab_size, _BAND), _BAND_WORDS)
-        self._buffers.reserve(Region.WORKSPACE, torch.float32, rows, round_up(vocab_size, PIECE))
+        self._buffers.reserve(Region.WORKSPACE, torch.float32, rows, round_up(vocab_size, VEC8))
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         self._draw(self._logits(logits, token_limit), softcap, purpose)
 
-    def redraw(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
-        masked = self._logits(logits, token_limit) | {"mask_places": masks.places, "masks": masks.bits}
+    def resample(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
+        masked = self._logits(logits, token_limit) | {"mask_places": masks.indices, "masks": masks.bits}
         self._draw(masked, None, Purpose.PLAIN)  # `sample` has capped the logits in place.
 
-    def adopt(self, rows: int) -> None:
+    def sync_tokens(self, rows: int) -> None:
         grid, results = (ceil_div(rows, 32), 1), self._state.results
         self._launch("adopt_tokens", {}, grid, 32, overlap=False, logits=self._step, results=results, rows=rows)
 
-    def nominate(self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None) -> Tensor:
+    def local_argmax(
+        self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None
+    ) -> Tensor:
         return self._scan(self._logits(logits, token_limit - first_id), first_id, widest, softcap)
 
-    def elect(self, nominations: Tensor) -> None:
-        ranks, rows, words = nominations.shape
+    def global_argmax(self, candidates: Tensor) -> None:
+        ranks, rows, words = candidates.shape
         self._launch(
             "elect_token",
             {},
@@ -57,7 +59,7 @@ class Sampler:
             32,
             overlap=False,
             logits=self._step,
-            bands=nominations,
+            bands=candidates,
             results=self._state.results,
             ranks=ranks,
             band_count=words // _BAND_WORDS,
@@ -67,7 +69,7 @@ class Sampler:
         state, bands = self._state, self._scan(logits, 0, logits["vocab_size"], softcap)
         outputs = {
             "results": state.results,
-            "second_guesses": state.second_guesses,
+            "alternates": state.alternates,
             "gaps": state.gaps,
             "purpose": purpose,
         }

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from oarlock.core.plan import LONGEST_MATCH, ROUND_ROWS
+from oarlock.core.plan import LONGEST_MATCH, MAX_VERIFY_SEGMENTS
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda.runtime.graph_loop import captured_loop
 from oarlock.kernels.cuda.runtime.launcher import Launcher
@@ -12,7 +12,7 @@ from oarlock.kernels.operands import KvPages
 from oarlock.kernels.state import DeviceState
 
 
-class Rounds:
+class CudaSpeculation:
     def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
         self._launch = launcher.launch
         self._buffers = buffers
@@ -21,22 +21,24 @@ class Rounds:
         self._doubts = {"gaps": state.gaps, "log_errors": state.log_errors, "floor": state.confidence_floor}
         self._parts = state.words.new_empty(0, dtype=torch.int64)
         self._shared = {
-            "rows": state.rows,
-            "row_count": state.row_count,
+            "rows": state.segments,
+            "segment_count": state.segment_count,
             "lengths": state.lengths,
             "history": state.history,
             "history_stride": state.history.stride(0),
         }
 
-    def expect(self, pool: Sequence[KvPages]) -> None:
+    def bind_kv_cache(self, pool: Sequence[KvPages]) -> None:
         self._parts = self._parts.new_tensor(
             [(part.data_ptr(), len(part), part[0].nbytes, part[0, 0].nbytes) for pages in pool for part in pages]
         )
 
-    def look_up(self) -> None:
-        self._launch("look_up", {"LONGEST_MATCH": LONGEST_MATCH}, (ROUND_ROWS, 1), 1024, overlap=False, **self._shared)
+    def ngram_lookup(self) -> None:
+        self._launch(
+            "look_up", {"LONGEST_MATCH": LONGEST_MATCH}, (MAX_VERIFY_SEGMENTS, 1), 1024, overlap=False, **self._shared
+        )
 
-    def repeat_guess(self, guess: Callable[[], None]) -> None:
+    def draft_loop(self, guess: Callable[[], None]) -> None:
         if self._goes_on.is_cuda and torch.cuda.is_current_stream_capturing():
             with captured_loop(self._buffers.upload_stream) as condition:
                 guess()
@@ -57,10 +59,10 @@ class Rounds:
             32,
             overlap=False,
             doubts=self._doubts,
-            rows=state.rows,
-            row_count=state.row_count,
+            rows=state.segments,
+            segment_count=state.segment_count,
             lengths=state.lengths,
-            guessed=state.guessed,
+            drafted=state.drafted,
             goes_on=self._goes_on,
             condition=condition,
             in_graph=condition is not None,
@@ -71,7 +73,7 @@ class Rounds:
         self._launch(
             "accept_guesses",
             {},
-            (ROUND_ROWS, 1),
+            (MAX_VERIFY_SEGMENTS, 1),
             1024,
             overlap=False,
             doubts=self._doubts,
@@ -79,6 +81,6 @@ class Rounds:
             parts=self._parts,
             part_count=len(self._parts),
             results=state.results,
-            guessed=state.guessed,
+            drafted=state.drafted,
             **self._shared,
         )

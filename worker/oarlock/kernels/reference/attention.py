@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.kernels.operands import Heads, KvPages, Qkv
-from oarlock.kernels.state import ANGLE_ROW, ASIDE, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
+from oarlock.kernels.state import ANGLE_ROW, IS_ALTERNATE, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
 from oarlock.weights.formats.codes import to_e4m3
 
 _QUERIES_AT_ONCE = 256  # Bounds the memory that scores take.
@@ -38,8 +38,8 @@ def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tens
             part[:, tokens[:, KV_INDEX]] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
 
     end = 0
-    for (_, aside), row in groupby(tokens[:, [SLOT_INDEX, ASIDE]].tolist()):
-        start, end, at_once = end, end + len(list(row)), 1 if aside else _QUERIES_AT_ONCE
+    for (_, is_alternate), row in groupby(tokens[:, [SLOT_INDEX, IS_ALTERNATE]].tolist()):
+        start, end, at_once = end, end + len(list(row)), 1 if is_alternate else _QUERIES_AT_ONCE
         for first in range(start, end, at_once):
             ours = slice(first, min(first + at_once, end))
             out[real[ours]] = _attend_row(state, queries[ours], tokens[ours], heads, pages)

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from oarlock.kernels.state import SECOND_GUESSES, DeviceState
+from oarlock.kernels.state import ALTERNATES, DeviceState
 
 _FIRST_ERROR, _LEARNING_RATE, _MOST_LOG_ERROR = 0.6, 0.04, 2
 
 
 def gaps(state: DeviceState, slot: int, first: int, count: int) -> Tensor:
     """Of the guesses from position `first` on."""
-    return state.gaps[slot].roll(-(first % SECOND_GUESSES))[:count]
+    return state.gaps[slot].roll(-(first % ALTERNATES))[:count]
 
 
 def _doubts(state: DeviceState, slot: int, first: int, count: int) -> Tensor:
@@ -18,11 +18,11 @@ def _doubts(state: DeviceState, slot: int, first: int, count: int) -> Tensor:
 
 def is_confident(state: DeviceState) -> bool:
     """Enough for one more guess."""
-    guessed, rows = int(state.guessed), state.rows[: int(state.row_count)].tolist()
+    drafted, rows = int(state.drafted), state.segments[: int(state.segment_count)].tolist()
     confidence = sum(
-        float((1 - _doubts(state, slot, int(state.lengths[slot]) + 1, guessed)).prod())
+        float((1 - _doubts(state, slot, int(state.lengths[slot]) + 1, drafted)).prod())
         for slot, *_, guesses in rows
-        if guessed < guesses
+        if drafted < guesses
     )
     return confidence > float(state.confidence_floor) * len(rows)
 

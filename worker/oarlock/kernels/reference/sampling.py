@@ -5,9 +5,54 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from oarlock.kernels.state import BIAS, ID, POSITION, RESULT, SECOND_GUESSES, SLOT, SLOT_INDEX, DeviceState, Purpose
+from oarlock.kernels.state import ALTERNATES, BIAS, ID, POSITION, RESULT, SLOT, SLOT_INDEX, DeviceState, Masks, Purpose
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+class ReferenceSampler:
+    def __init__(self, state: DeviceState) -> None:
+        self._state = state
+        self._vocab_size = 0
+
+    def reserve(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
+        for row, token in self._sampled_tokens(len(logits)):
+            sample_row(self._state, row, token, _capped(logits[row], softcap), token_limit, purpose)
+
+    def resample(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
+        for row, token in self._sampled_tokens(len(logits)):
+            if (place := int(masks.indices[row])) >= 0:
+                capped = _capped(logits[row], softcap)
+                sample_row(self._state, row, token, capped, token_limit, Purpose.PLAIN, masks.bits[place])
+
+    def sync_tokens(self, rows: int) -> None:
+        for row, token in self._sampled_tokens(rows):
+            sync_row(self._state, row, token)
+
+    def local_argmax(
+        self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None
+    ) -> Tensor:
+        candidates = torch.zeros(len(logits), 4)
+        for row, token in self._sampled_tokens(len(logits)):
+            candidates[row] = local_argmax_row(
+                self._state, token, _capped(logits[row], softcap), first_id, self._vocab_size, token_limit
+            )
+        return candidates
+
+    def global_argmax(self, candidates: Tensor) -> None:
+        for row, token in self._sampled_tokens(candidates.shape[1]):
+            global_argmax_row(self._state, row, token, candidates[:, row])
+
+    def _sampled_tokens(self, rows: int) -> list[tuple[int, list[int]]]:
+        indices = self._state.logit_tokens[:rows].tolist()
+        return [(row, self._state.tokens[index].tolist()) for row, index in enumerate(indices) if index >= 0]
+
+
+def _capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return (logits / softcap).tanh().mul(softcap) if softcap else logits
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -86,9 +131,9 @@ def sample_row(
             chosen, second, gap = _draw(adjusted, sampling, position)
     if purpose is not Purpose.VERIFY:
         history[position + 1] = chosen
-    if purpose is Purpose.GUESS:
-        place = slot, (position + 1) % SECOND_GUESSES
-        state.second_guesses[place], state.gaps[place] = second, gap
+    if purpose is Purpose.DRAFT:
+        place = slot, (position + 1) % ALTERNATES
+        state.alternates[place], state.gaps[place] = second, gap
         return
     result["id"], result["logprob"] = chosen if finite else -1, logprobs[chosen]
     if count := sampling["top_logprobs"]:
@@ -97,12 +142,12 @@ def sample_row(
         result["top"]["logprob"][: len(likeliest)] = logprobs[likeliest]
 
 
-def adopt_row(state: DeviceState, row: int, token: list[int]) -> None:
+def sync_row(state: DeviceState, row: int, token: list[int]) -> None:
     if state.slots[token[SLOT_INDEX]].numpy().view(SLOT)[0]["constrained"]:
         state.history[token[SLOT_INDEX], token[POSITION] + 1] = state.results[row, 0].clamp(min=0)
 
 
-def nominate_row(
+def local_argmax_row(
     state: DeviceState, token: list[int], logits: Tensor, first_id: int, vocab_size: int, token_limit: int
 ) -> Tensor:
     """Of one rank's logits: the best score, its id and its logit, and the log of their exponentials' sum."""
@@ -116,9 +161,9 @@ def nominate_row(
     return torch.tensor([scores[best], best, whole[best], float(logits.logsumexp(0))])
 
 
-def elect_row(state: DeviceState, row: int, token: list[int], nominations: Tensor) -> None:
-    _, best, logit, _ = nominations[nominations[:, 0].argmax()].tolist()
-    log_total = nominations[:, 3].logsumexp(0)
+def global_argmax_row(state: DeviceState, row: int, token: list[int], candidates: Tensor) -> None:
+    _, best, logit, _ = candidates[candidates[:, 0].argmax()].tolist()
+    log_total = candidates[:, 3].logsumexp(0)
     result, finite = state.results[row].numpy().view(RESULT)[0], bool(log_total.isfinite())
     state.history[token[SLOT_INDEX], token[POSITION] + 1] = int(best) if finite else 0
     result["id"], result["logprob"] = int(best) if finite else -1, logit - float(log_total)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Activations, Heads, Norm, Qkv
+from oarlock.kernels.operands import Heads, MatmulInput, Norm, Qkv
 from oarlock.kernels.state import StepShape
 from oarlock.models.layers.context import RankContext
-from oarlock.models.layers.kv_cache import KvPool
-from oarlock.models.layers.parallel import ColumnParallel, Joining, RowParallel, can_join
+from oarlock.models.layers.kv_cache import KvCache
+from oarlock.models.layers.parallel import ColumnParallel, PostNorm, RowParallel, can_join
 from oarlock.models.layers.projection import Linear, Projection
 from oarlock.models.spec import RopeSpec
 
@@ -30,13 +30,13 @@ class Attention:
     def __init__(
         self,
         context: RankContext,
-        pool: KvPool,
+        pool: KvCache,
         layer: int,
         heads: Heads,
         norm: Norm,
         inputs: Sequence[Linear],
         output: Linear,
-        joining: Joining,
+        post_norm: PostNorm,
     ) -> None:
         """`inputs` are Q, then K and V as far as the layer has them."""
         self._context = context
@@ -46,19 +46,19 @@ class Attention:
         self._widths = [len(part.rows) for part in inputs]
         groups = [inputs] if can_join(inputs) else [[part] for part in inputs]
         self._inputs = ColumnParallel(context, [Projection(context, group) for group in groups])
-        self._output = RowParallel(context, Projection(context, [output]), joining)
+        self._output = RowParallel(context, Projection(context, [output]), post_norm)
         self._mixed_width = len(output.columns)
         self.norm = self._inputs.fed_by(norm)
         self.projections = [*self._inputs.projections, self._output.projection]
         context.reserve(Region.MIXED, self._mixed_width)
-        context.backend.expect_attention(heads)
+        context.ops.reserve_attention(heads)
         if self._kv_layer == layer:
             pool.add_layer(layer, heads)
 
-    def __call__(self, x: Activations, residual: Tensor, next_norm: Norm | None, step: StepShape) -> Activations:
+    def __call__(self, x: MatmulInput, residual: Tensor, next_norm: Norm | None, step: StepShape) -> MatmulInput:
         queries, *kv = self._inputs(x, step).split_with_sizes(self._widths, dim=1)
         qkv = Qkv(queries, kv[0], kv[-1]) if kv else Qkv(queries)
         mixed = self._context.scratch(Region.MIXED, step.tokens, self._mixed_width)
-        pages, places = self._pool.layers[self._kv_layer], self._output.projection.matrix.places
-        x = self._context.backend.attend(qkv, self._heads, pages, step, places, mixed)
+        pages, inverse_perm = self._pool.layers[self._kv_layer], self._output.projection.matrix.inverse_perm
+        x = self._context.ops.attend(qkv, self._heads, pages, step, inverse_perm, mixed)
         return self._output(x, residual, next_norm, step)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from oarlock.kernels.operands import Activations, Norm
+from oarlock.kernels.operands import MatmulInput, Norm
 from oarlock.kernels.state import StepShape
 from oarlock.models.layers.projection import Projection
 
@@ -18,5 +18,5 @@ class Block(Protocol):
     @property
     def projections(self) -> Sequence[Projection]: ...
 
-    def __call__(self, x: Activations, residual: Tensor, next_norm: Norm | None, step: StepShape) -> Activations:
+    def __call__(self, x: MatmulInput, residual: Tensor, next_norm: Norm | None, step: StepShape) -> MatmulInput:
         """Adds to the residual, and returns the next block's input."""

@@ -8,7 +8,7 @@ from oarlock.comm.collectives import Collectives
 from oarlock.core.plan import StepLimits
 from oarlock.core.settings import Settings
 from oarlock.kernels.buffers import Buffers, Region
-from oarlock.kernels.interface import Backend
+from oarlock.kernels.interface import Backend, Ops
 from oarlock.models.sharding import Shard
 
 
@@ -20,6 +20,10 @@ class RankContext:
     collectives: Collectives
 
     @property
+    def ops(self) -> Ops:
+        return self.backend.ops
+
+    @property
     def shard(self) -> Shard:
         return self.collectives.shard
 
@@ -29,7 +33,7 @@ class RankContext:
 
     def reserve(self, region: Region, columns: int) -> None:
         """Room for activations of that width, in the largest step."""
-        self.buffers.reserve(region, self.backend.dtype, self.limits.tokens, columns)
+        self.buffers.reserve(region, self.ops.dtype, self.limits.tokens, columns)
 
     def scratch(self, region: Region, *shape: int) -> Tensor:
-        return self.buffers.view(region, self.backend.dtype, *shape)
+        return self.buffers.view(region, self.ops.dtype, *shape)

@@ -3,15 +3,16 @@
 import torch
 
 from oarlock.core.plan import PAGE_TOKENS
-from oarlock.kernels.operands import VECTOR_TOKENS, Heads, KvPages
+from oarlock.kernels.limits import MAX_VERIFY_TOKENS
+from oarlock.kernels.operands import Heads, KvPages
 from oarlock.models.layers.context import RankContext
 
 
-class KvPool:
+class KvCache:
     def __init__(self, context: RankContext) -> None:
         self._backend = context.backend
         self._device = context.buffers.device
-        self._dtype = torch.float8_e4m3fn if context.settings.fp8_kv else context.backend.dtype
+        self._dtype = torch.float8_e4m3fn if context.settings.fp8_kv else context.ops.dtype
         self._shapes: dict[int, tuple[int, int, int]] = {}
         self.layers: dict[int, KvPages] = {}
 
@@ -26,7 +27,7 @@ class KvPool:
         """Past the pages come spare rows, one for each token of a round."""
         make = torch.zeros if zeroed else torch.empty
         for index, (count, *dims) in self._shapes.items():
-            shapes = ((count, pages * PAGE_TOKENS + VECTOR_TOKENS, dim) for dim in dims)
+            shapes = ((count, pages * PAGE_TOKENS + MAX_VERIFY_TOKENS, dim) for dim in dims)
             self.layers[index] = KvPages(*(make(shape, dtype=self._dtype, device=self._device) for shape in shapes))
-        self._backend.expect_pool(list(self.layers.values()))
+        self._backend.speculation.bind_kv_cache(list(self.layers.values()))
         self._backend.state.spare_rows.fill_(pages * PAGE_TOKENS)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from torch import Tensor
 
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import PIECE, Activations, Change, Norm
+from oarlock.kernels.operands import VEC8, Activations, MatmulInput, Norm, ResidualUpdate
 from oarlock.kernels.state import StepShape
 from oarlock.models.layers.context import RankContext
-from oarlock.models.layers.parallel import ColumnParallel, Joining, RowParallel
+from oarlock.models.layers.parallel import ColumnParallel, PostNorm, RowParallel
 from oarlock.models.layers.projection import Linear, Projection
 from oarlock.models.layers.vocabulary import Embedding
 from oarlock.models.spec import Activation
@@ -35,7 +35,7 @@ class LayerInputs:
         self.embedding(values.flatten(1))
         projected = self.projection(Activations(embedded), step).view(-1, self._width)
         values = values.flatten(0, 1)
-        self._context.backend.add_norm(values, Change(projected, self._norm, 0.5**0.5), None, values)
+        self._context.ops.add_norm(values, ResidualUpdate(projected, self._norm, 0.5**0.5), None, values)
 
 
 class LayerInputMixer:
@@ -49,7 +49,7 @@ class LayerInputMixer:
         activation: Activation,
         gate: Linear,
         output: Linear,
-        joining: Joining,
+        post_norm: PostNorm,
     ) -> None:
         self._context = context
         self._inputs = inputs
@@ -57,13 +57,11 @@ class LayerInputMixer:
         self._activation = activation
         self.projections = [Projection(context, [part], adaptable=False) for part in (gate, output)]
         self._gate = ColumnParallel(context, self.projections[:1])
-        self._output = RowParallel(context, self.projections[1], joining, split=False)
+        self._output = RowParallel(context, self.projections[1], post_norm, split=False)
         context.reserve(Region.MIXED, len(gate.rows))
 
-    def __call__(self, x: Activations, residual: Tensor, next_norm: Norm | None, step: StepShape) -> Activations:
+    def __call__(self, x: MatmulInput, residual: Tensor, next_norm: Norm | None, step: StepShape) -> MatmulInput:
         gate, own = self._gate(x, step), self._inputs.values(step.tokens)[:, self._layer]
         mixed = self._context.scratch(Region.MIXED, *gate.shape)
-        self._context.backend.activate(
-            gate.unflatten(1, (-1, PIECE)), own.unflatten(1, (-1, PIECE)), self._activation, mixed
-        )
+        self._context.ops.activate(gate.unflatten(1, (-1, VEC8)), own.unflatten(1, (-1, VEC8)), self._activation, mixed)
         return self._output(Activations(mixed), residual, next_norm, step)

@@ -5,10 +5,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import PIECE, Activations, Norm
+from oarlock.kernels.operands import VEC8, Activations, MatmulInput, Norm
 from oarlock.kernels.state import StepShape
 from oarlock.models.layers.context import RankContext
-from oarlock.models.layers.parallel import ColumnParallel, Joining, RowParallel, can_join
+from oarlock.models.layers.parallel import ColumnParallel, PostNorm, RowParallel, can_join
 from oarlock.models.layers.projection import Linear, Projection
 from oarlock.models.spec import Activation
 
@@ -22,31 +22,31 @@ class Mlp:
         gate: Linear,
         up: Linear,
         down: Linear,
-        joining: Joining,
+        post_norm: PostNorm,
     ) -> None:
         self._context = context
         self._activation = activation
         # The intermediate is made in the order in which `down` stores it, and padded with zeros.
         width, order = len(down.columns), down.column_order
         if order is None:
-            order = pad(torch.arange(width, device=context.buffers.device), (0, -width % PIECE), value=-1)
+            order = pad(torch.arange(width, device=context.buffers.device), (0, -width % VEC8), value=-1)
         self._width = len(order)
         if can_join([gate, up]):
-            halves = (order.view(-1, PIECE), order.where(order < 0, order + width).view(-1, PIECE))
+            halves = (order.view(-1, VEC8), order.where(order < 0, order + width).view(-1, VEC8))
             projections = [Projection(context, [gate, up], torch.stack(halves, dim=1).flatten())]
         else:
             projections = [Projection(context, [part], order) for part in (gate, up)]
         self._inputs = ColumnParallel(context, projections)
-        self._down = RowParallel(context, Projection(context, [down], sorted_input=True), joining)
+        self._down = RowParallel(context, Projection(context, [down], sorted_input=True), post_norm)
         self.norm = self._inputs.fed_by(norm)
         self.projections = [*projections, self._down.projection]
         context.reserve(Region.MIXED, self._width)
 
-    def __call__(self, x: Activations, residual: Tensor, next_norm: Norm | None, step: StepShape) -> Activations:
+    def __call__(self, x: MatmulInput, residual: Tensor, next_norm: Norm | None, step: StepShape) -> MatmulInput:
         backend, mixed = self._context.backend, self._context.scratch(Region.MIXED, step.tokens, self._width)
         if len(self._inputs.projections) == 1:
-            backend.gated_product(x, self._inputs.projections[0].product(step), self._activation, mixed)
+            backend.ops.gated_matmul(x, self._inputs.projections[0].matmul(step), self._activation, mixed)
         else:
-            gate, up = self._inputs(x, step).unflatten(1, (2, -1, PIECE)).unbind(1)
-            backend.activate(gate, up, self._activation, mixed)
+            gate, up = self._inputs(x, step).unflatten(1, (2, -1, VEC8)).unbind(1)
+            backend.ops.activate(gate, up, self._activation, mixed)
         return self._down(Activations(mixed), residual, next_norm, step)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Activations, Change, Norm
+from oarlock.kernels.operands import MatmulInput, Norm, ResidualUpdate
 from oarlock.kernels.state import StepShape
 from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.projection import Linear, Projection
@@ -28,9 +28,11 @@ class ColumnParallel:
 
     def fed_by(self, norm: Norm) -> Norm:
         """A norm that writes its result in the order that a lone act-order weight wants."""
-        return replace(norm, places=self.projections[0].matrix.places) if len(self.projections) == 1 else norm
+        return (
+            replace(norm, inverse_perm=self.projections[0].matrix.inverse_perm) if len(self.projections) == 1 else norm
+        )
 
-    def __call__(self, x: Activations, step: StepShape) -> Tensor:
+    def __call__(self, x: MatmulInput, step: StepShape) -> Tensor:
         out = self._context.scratch(Region.PROJECTED, step.tokens, sum(self._widths))
         for projection, part in zip(self.projections, out.split_with_sizes(self._widths, dim=1), strict=True):
             projection(x, step, part)
@@ -38,7 +40,7 @@ class ColumnParallel:
 
 
 @dataclass(frozen=True, slots=True)
-class Joining:
+class PostNorm:
     """How a block's output joins the residual; see Change."""
 
     norm: Norm | None = None
@@ -48,23 +50,25 @@ class Joining:
 class RowParallel:
     """A block's last projection: summed over the ranks, added to the residual, and normed for the next block."""
 
-    def __init__(self, context: RankContext, projection: Projection, joining: Joining, split: bool = True) -> None:
+    def __init__(self, context: RankContext, projection: Projection, post_norm: PostNorm, split: bool = True) -> None:
         """Unless it is `split`, every rank has all of the projection."""
         self._context = context
         self.projection = projection
-        self._joining = joining
+        self._post_norm = post_norm
         self._summed = split and context.shard.ranks > 1
-        self._plain = not self._summed and joining.norm is None and joining.scale == 1
+        self._plain = not self._summed and post_norm.norm is None and post_norm.scale == 1
 
-    def __call__(self, x: Activations, residual: Tensor, norm: Norm | None, step: StepShape) -> Activations:
+    def __call__(self, x: MatmulInput, residual: Tensor, norm: Norm | None, step: StepShape) -> MatmulInput:
         context = self._context
         normed = context.scratch(Region.NORMED, *residual.shape)
         if self._plain and norm:
-            return context.backend.product_add_norm(x, self.projection.product(step), residual, norm, normed)
+            return context.ops.matmul_add_norm(x, self.projection.matmul(step), residual, norm, normed)
         delta = context.scratch(Region.DELTA, *residual.shape)
         self.projection(x, step, delta)
-        by_peers = self._summed and step.tokens <= context.backend.peer_tokens
+        by_peers = self._summed and step.tokens <= context.ops.peer_tokens
         if by_library := self._summed and not by_peers:
             context.collectives.all_reduce(delta)
-        change = Change(delta, self._joining.norm, self._joining.scale, exchanged=by_library, partial=by_peers)
-        return context.backend.add_norm(residual, change, norm, normed)
+        update = ResidualUpdate(
+            delta, self._post_norm.norm, self._post_norm.scale, exchanged=by_library, partial=by_peers
+        )
+        return context.ops.add_norm(residual, update, norm, normed)

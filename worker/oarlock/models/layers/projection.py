@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oarlock.core.arithmetic import round_up
 from oarlock.kernels.cuda.matmul.planner import choose_kernel, choose_matrix
-from oarlock.kernels.operands import PIECE, Activations, LowRank, Matrix, Product
+from oarlock.kernels.operands import VEC8, LoraPool, Matmul, MatmulInput, Matrix
 from oarlock.kernels.state import StepShape
 from oarlock.models.layers.context import RankContext
 from oarlock.weights.formats.decode_copies import DRAFT_BITS, FP8_COPY_BITS, make_copy, make_draft
@@ -70,25 +70,25 @@ class Projection:
             weight = weight.map_rows(partial(take_rows, order=row_order))
             bias = None if bias is None else take_rows(bias, row_order)
         if sorted_input and isinstance(weight, QuantizedWeight):
-            weight = replace(weight, columns=weight.stored_columns - weight.lead, order=None)
-        pack = partial(backend.pack, bias=bias, tokens=tokens or context.limits.tokens)
+            weight = replace(weight, columns=weight.stored_columns - weight.column_offset, order=None)
+        pack = partial(backend.ops.pack, bias=bias, tokens=tokens or context.limits.tokens)
         self.matrix, self.copy = pack(weight), None
         if settings.decode_weights and isinstance(weight, DenseWeight):
             self.copy = pack(make_copy(weight.values, settings.decode_weights))
         self.draft: Matrix | None = None
         self._column_order = parts[0].column_order if sorted_input else self.matrix.order
 
-        self._low_rank = None
+        self._lora = None
         if adaptable and (slots := settings.adapter_slots):
-            width = round_up(len(parts) * settings.max_lora_rank, PIECE)
-            zeros = partial(torch.zeros, dtype=backend.dtype, device=context.buffers.device)
+            width = round_up(len(parts) * settings.max_lora_rank, VEC8)
+            zeros = partial(torch.zeros, dtype=backend.ops.dtype, device=context.buffers.device)
             down, up = zeros(slots, width, self.matrix.columns), zeros(self.matrix.rows, slots, width)
-            self._low_rank = LowRank(down, up, zeros(slots, dtype=torch.int32))
-            backend.expect_adapters(slots, width)
+            self._lora = LoraPool(down, up, zeros(slots, dtype=torch.int32))
+            backend.ops.reserve_lora(slots, width)
 
     @property
     def adapter_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._low_rank or ())
+        return sum(tensor.nbytes for tensor in self._lora or ())
 
     @property
     def draft_bytes(self) -> int:
@@ -101,36 +101,38 @@ class Projection:
     def add_draft(self) -> None:
         backend, exact = self._context.backend, self.matrix
         if self.draft_bytes:
-            values = backend.unpack(exact)
-            draft = backend.pack(make_copy(values, "fp8") if self._fine_draft else make_draft(values), None, tokens=0)
-            self.draft = replace(draft, bias=exact.bias, order=exact.order, places=exact.places)
+            values = backend.ops.unpack(exact)
+            draft = backend.ops.pack(
+                make_copy(values, "fp8") if self._fine_draft else make_draft(values), None, tokens=0
+            )
+            self.draft = replace(draft, bias=exact.bias, order=exact.order, inverse_perm=exact.inverse_perm)
 
-    def product(self, step: StepShape) -> Product:
+    def matmul(self, step: StepShape) -> Matmul:
         matrix = choose_matrix(self.matrix, self.copy, self.draft, step)
-        kernel = choose_kernel(matrix, self._gated, step.tokens, self._context.backend.kernels)
-        return Product(matrix, kernel, self._low_rank if step.adapters else None)
+        kernel = choose_kernel(matrix, self._gated, step.tokens, self._context.ops.kernels)
+        return Matmul(matrix, kernel, self._lora if step.adapters else None)
 
-    def __call__(self, x: Activations, step: StepShape, out: Tensor) -> None:
-        self._context.backend.product(x, self.product(step), out)
+    def __call__(self, x: MatmulInput, step: StepShape, out: Tensor) -> None:
+        self._context.ops.matmul(x, self.matmul(step), out)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """The parts' low-rank weights become one, which is block diagonal."""
-        if self._low_rank is None:
+        if self._lora is None:
             return
         downs, ups = [], []
         for name, rows, columns in self._parts:
             if name in adapter:
-                downs.append(adapter[name].shrink[:, columns.start : columns.stop])
-                ups.append(adapter[name].expand[rows.start : rows.stop])
+                downs.append(adapter[name].lora_a[:, columns.start : columns.stop])
+                ups.append(adapter[name].lora_b[rows.start : rows.stop])
             else:
                 downs.append(torch.empty(0, len(columns)))
                 ups.append(torch.empty(len(rows), 0))
-        pool = self._low_rank
-        down, up = torch.cat(downs).to(pool.down), torch.block_diag(*(part.to(pool.up) for part in ups))
+        pool = self._lora
+        down, up = torch.cat(downs).to(pool.lora_a), torch.block_diag(*(part.to(pool.lora_b) for part in ups))
         if self._column_order is not None:
             down = take_rows(down.T, self._column_order).T
         if self._row_order is not None:
             up = take_rows(up, self._row_order)
-        pool.down[slot].zero_()[: len(down), : down.shape[1]] = down
-        pool.up[:, slot].zero_()[:, : len(down)] = up
-        pool.ranks[slot].fill_(round_up(len(down), PIECE))
+        pool.lora_a[slot].zero_()[: len(down), : down.shape[1]] = down
+        pool.lora_b[:, slot].zero_()[:, : len(down)] = up
+        pool.ranks[slot].fill_(round_up(len(down), VEC8))

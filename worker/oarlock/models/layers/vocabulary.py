@@ -5,7 +5,7 @@ from torch import Tensor
 
 from oarlock.core.arithmetic import round_up
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import PIECE, Activations, Matrix
+from oarlock.kernels.operands import VEC8, MatmulInput, Matrix
 from oarlock.kernels.state import Masks, StepShape
 from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.projection import Linear, Projection
@@ -19,13 +19,13 @@ class Embedding:
         backend, weight = context.backend, linear.weight
         self._context = context
         self._first_id = linear.rows.start
-        self._scale = torch.tensor(scale, dtype=backend.dtype).item()  # Rounded, as it was in training.
+        self._scale = torch.tensor(scale, dtype=backend.ops.dtype).item()  # Rounded, as it was in training.
         if linear.column_order is not None:
-            weight, tied = DenseWeight(weight.dequantize(backend.dtype)), None
-        self.table = tied or backend.pack(weight, None, tokens=0)
+            weight, tied = DenseWeight(weight.dequantize(backend.ops.dtype)), None
+        self.table = tied or backend.ops.pack(weight, None, tokens=0)
 
     def __call__(self, out: Tensor) -> None:
-        self._context.backend.embed(self.table, self._first_id, self._scale, out)
+        self._context.ops.embed(self.table, self._first_id, self._scale, out)
         self._context.collectives.all_reduce(out)
 
 
@@ -36,38 +36,42 @@ class Head:
         self._size = size
         self._softcap = softcap
         self._parts = [Shard(rank, shard.ranks).width(size) for rank in range(shard.ranks)]
-        self._stride = round_up(shard.widest(size), PIECE)
+        self._stride = round_up(shard.widest(size), VEC8)
         # At 4 bits, the head alone would cause a third of a draft's wrong guesses.
         self.projection = Projection(context, [linear], adaptable=False, tokens=rows, fine_draft=True)
         for region in (Region.PROJECTED, Region.WORKSPACE):
             context.buffers.reserve(region, torch.float32, shard.ranks, rows, self._stride)
-        context.backend.expect_sampling(size)
+        context.backend.sampler.reserve(size)
 
-    def __call__(self, x: Activations, step: StepShape, token_limit: int) -> None:
+    def __call__(self, x: MatmulInput, step: StepShape, token_limit: int) -> None:
         """Samples. Every rank draws the same tokens."""
         context, backend = self._context, self._context.backend
         ours = context.buffers.view(Region.PROJECTED, torch.float32, step.tokens, self._stride)
         ids = self._parts[context.shard.rank]
         self.projection(x, step, ours[:, : len(ids)])
         if step.candidates:
-            backend.elect(
-                self._gather(backend.nominate(ours[:, : len(ids)], ids.start, self._stride, token_limit, self._softcap))
+            backend.sampler.global_argmax(
+                self._gather(
+                    backend.sampler.local_argmax(
+                        ours[:, : len(ids)], ids.start, self._stride, token_limit, self._softcap
+                    )
+                )
             )
         else:
             whole = ours if context.shard.ranks == 1 else self._join(self._gather(ours))
-            backend.sample(whole[:, : self._size], token_limit, self._softcap, step.purpose)
+            backend.sampler.sample(whole[:, : self._size], token_limit, self._softcap, step.purpose)
 
-    def redraw(self, masks: Masks, token_limit: int) -> None:
+    def resample(self, masks: Masks, token_limit: int) -> None:
         """Draws again from the last step's whole logits. Only rank 0 has the masks, so the others take its tokens."""
-        context, backend, rows = self._context, self._context.backend, len(masks.places)
+        context, backend, rows = self._context, self._context.backend, len(masks.indices)
         if context.shard.rank == 0:
-            backend.redraw(self._whole(rows)[:, : self._size], token_limit, self._softcap, masks)
+            backend.sampler.resample(self._whole(rows)[:, : self._size], token_limit, self._softcap, masks)
         context.collectives.broadcast(backend.state.results[:rows])
         if context.shard.rank > 0:
-            backend.adopt(rows)
+            backend.sampler.sync_tokens(rows)
 
     def _whole(self, rows: int) -> Tensor:
-        stride = self._stride if len(self._parts) == 1 else round_up(self._size, PIECE)
+        stride = self._stride if len(self._parts) == 1 else round_up(self._size, VEC8)
         return self._context.buffers.view(Region.PROJECTED, torch.float32, rows, stride)
 
     def _gather(self, ours: Tensor) -> Tensor:

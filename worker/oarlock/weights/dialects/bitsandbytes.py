@@ -13,7 +13,7 @@ from oarlock.models.fields import parse, refuse_features
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.dialects.grid import Grid, covering
 from oarlock.weights.dialects.recipe import NORMAL_FLOAT4, Recipe
-from oarlock.weights.formats.quantized import LEAD_UNIT, Code, QuantizedWeight
+from oarlock.weights.formats.quantized import COLUMN_OFFSET_UNIT, Code, QuantizedWeight
 from oarlock.weights.sources.tensors import BYTES, FLOATS, Tensors
 
 _NESTED_BLOCKSIZE = 256
@@ -42,8 +42,8 @@ class BitsAndBytes:
         state = _read_state(tensors, name, self._kind, part)
         # A block may run on into the next row, but no group of this size crosses the end of either.
         group = gcd(state.blocksize, columns)
-        if group % LEAD_UNIT:
-            raise tensors.error(name, f"has a width or a blocksize that is not a multiple of {LEAD_UNIT}")
+        if group % COLUMN_OFFSET_UNIT:
+            raise tensors.error(name, f"has a width or a blocksize that is not a multiple of {COLUMN_OFFSET_UNIT}")
         stream = tensors.view(name, BYTES + FLOATS + ("I8",)).flatten().view(torch.uint8)
         if len(stream) != rows * columns // 2:
             raise tensors.error(name, f"has {len(stream)} bytes, expected {rows * columns // 2}")

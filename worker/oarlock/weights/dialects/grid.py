@@ -10,15 +10,17 @@ from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.models.fields import unsupported
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.formats.codes import pack, row_blocks, unpack
-from oarlock.weights.formats.quantized import GROUP_UNIT, LEAD_UNIT, Code, QuantizedWeight
+from oarlock.weights.formats.quantized import COLUMN_OFFSET_UNIT, GROUP_UNIT, Code, QuantizedWeight
 from oarlock.weights.sources.tensors import copy_to
 
 PER_CHANNEL = -1  # As a group size.
 
 
 def check_group(group: int, where: str) -> None:
-    if group != PER_CHANNEL and (group < 1 or group % LEAD_UNIT):
-        raise unsupported(where, "group_size", group, [f"multiples of {LEAD_UNIT}", f"or {PER_CHANNEL} (per channel)"])
+    if group != PER_CHANNEL and (group < 1 or group % COLUMN_OFFSET_UNIT):
+        raise unsupported(
+            where, "group_size", group, [f"multiples of {COLUMN_OFFSET_UNIT}", f"or {PER_CHANNEL} (per channel)"]
+        )
 
 
 def group_count(columns: int, group: int) -> int:
@@ -47,8 +49,8 @@ class Grid:
             group, group_of = round_up(width, 128), None
         plain = torch.arange(width) // group
         group_of = plain if group_of is None else group_of.long()
-        if columns.start % LEAD_UNIT or group % GROUP_UNIT or not torch.equal(group_of, plain):
-            self._lead, self.groups = columns.start % LEAD_UNIT, range(self.all_groups)
+        if columns.start % COLUMN_OFFSET_UNIT or group % GROUP_UNIT or not torch.equal(group_of, plain):
+            self._lead, self.groups = columns.start % COLUMN_OFFSET_UNIT, range(self.all_groups)
             self._order, self._group, self._sources = _sort_columns(group_of[columns.start : columns.stop], group)
         elif self.all_groups == 1:
             self._group, self._lead, self.groups = round_up(len(columns), 128), 0, range(1)
@@ -104,9 +106,9 @@ def _sort_columns(group_of: Tensor, group: int) -> tuple[Tensor, int, Tensor]:
 
 def _reorder(weight: QuantizedWeight, order: Tensor, sources: Tensor) -> QuantizedWeight:
     """Inputs stay in 16 bits, since their FP8 groups would no longer line up with the weight's."""
-    bits, columns = weight.code.bits, order.clamp(min=0) + weight.lead
+    bits, columns = weight.code.bits, order.clamp(min=0) + weight.column_offset
     codes = torch.cat([pack(unpack(block, bits)[:, columns], bits) for block in row_blocks(weight.codes)])
     by_group: dict[str, Any] = {
         name: tensor[:, sources] for name, tensor in weight.tensors.items() if name in ("scales", "zeros", "offsets")
     }
-    return replace(weight, codes=codes, lead=0, order=order, activations=None, **by_group)
+    return replace(weight, codes=codes, column_offset=0, order=order, activations=None, **by_group)

@@ -35,9 +35,9 @@ def row_words(part: Part, bits: int) -> range:
     return covering(part.rows, 32 // bits)
 
 
-def spread_rows(words: Tensor, bits: int, places: Sequence[int] | None = None) -> Tensor:
+def spread_rows(words: Tensor, bits: int, inverse_perm: Sequence[int] | None = None) -> Tensor:
     """int32 [n, m], packed along dimension 0, to a byte a code. A word's row i is in its field `places[i]`."""
-    fields = [(words >> place * bits & 2**bits - 1).to(torch.uint8) for place in places or range(32 // bits)]
+    fields = [(words >> place * bits & 2**bits - 1).to(torch.uint8) for place in inverse_perm or range(32 // bits)]
     return torch.stack(fields, dim=1).flatten(0, 1)
 
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class LowRankWeight(NamedTuple):
-    """The whole of a projection's weight gains expand @ shrink. Both are float32, and `expand` includes the scale."""
+class LoraWeight(NamedTuple):
+    """The whole of a projection's weight gains lora_b @ lora_a. Both are float32, and `lora_b` includes the scale."""
 
-    shrink: Tensor  # [rank, inputs]
-    expand: Tensor  # [outputs, rank]
+    lora_a: Tensor  # [rank, inputs]
+    lora_b: Tensor  # [outputs, rank]
 
 
-Adapter = Mapping[str, LowRankWeight]  # By module, named like "model.layers.0.self_attn.q_proj".
+Adapter = Mapping[str, LoraWeight]  # By module, named like "model.layers.0.self_attn.q_proj".

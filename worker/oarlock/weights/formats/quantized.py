@@ -11,7 +11,7 @@ from torch import Tensor
 from oarlock.weights.formats.codes import unpack
 
 GROUP_UNIT = 16
-LEAD_UNIT = 8
+COLUMN_OFFSET_UNIT = 8
 _ROW_TENSORS = ("codes", "scales", "zeros", "offsets", "row_scales")
 
 
@@ -54,7 +54,7 @@ class QuantizedWeight:
     columns: int
     scales: Tensor | None = None  # [rows, groups] of any float type, E4M3 too; uint8 holds E8M0 exponents.
     group: int = 128  # A multiple of GROUP_UNIT.
-    lead: int = 0  # A multiple of LEAD_UNIT.
+    column_offset: int = 0  # A multiple of COLUMN_OFFSET_UNIT.
     zeros: Tensor | None = None  # uint8, for integer codes. Without these or offsets, every zero is 2^(bits - 1).
     offsets: Tensor | None = None  # Floats, for integer codes, in place of zeros.
     row_scales: Tensor | None = None  # float32 [rows]
@@ -68,7 +68,7 @@ class QuantizedWeight:
 
     @property
     def stored_columns(self) -> int:
-        return self.lead + self.columns if self.order is None else len(self.order)
+        return self.column_offset + self.columns if self.order is None else len(self.order)
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -80,7 +80,7 @@ class QuantizedWeight:
         """What two weights must share for their rows to be joined."""
         tensors = tuple((name, tensor.dtype, tensor.shape[1:]) for name, tensor in self.tensors.items())
         order = None if self.order is None else len(self.order) if self.order.is_meta else tuple(self.order.tolist())
-        return self.code, self.columns, self.group, self.lead, self.table, self.activations, tensors, order
+        return self.code, self.columns, self.group, self.column_offset, self.table, self.activations, tensors, order
 
     def map_rows(self, fn: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         changed: dict[str, Any] = {name: fn(tensor) for name, tensor in self.tensors.items()}
@@ -105,7 +105,7 @@ class QuantizedWeight:
         if self.row_scales is not None:
             values *= self.row_scales[:, None]
         if self.order is None:
-            return values[:, self.lead :].to(dtype).contiguous()
+            return values[:, self.column_offset :].to(dtype).contiguous()
         return values[:, self.order.argsort()[len(self.order) - self.columns :]].to(dtype)
 
     def _code_values(self) -> Tensor:

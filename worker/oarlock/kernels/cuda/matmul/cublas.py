@@ -13,15 +13,15 @@ from oarlock.kernels.operands import Activations, Matrix
 _UNPACKING_BYTES = 128 << 20  # Enough rows at a time to keep cuBLAS efficient.
 
 
-class LibraryProducts:
+class Cublas:
     def __init__(self, launcher: Launcher, buffers: Buffers) -> None:
         self._launcher = launcher
         self._buffers = buffers
 
-    def expect_unpacking(self, matrix: Matrix) -> None:
+    def reserve_unpacking(self, matrix: Matrix) -> None:
         self._buffers.reserve(Region.WORKSPACE, self._launcher.dtype, *_unpacked_shape(matrix))
 
-    def expect_fp8(self, matrix: Matrix, tokens: int) -> None:
+    def reserve_fp8(self, matrix: Matrix, tokens: int) -> None:
         self._buffers.reserve(Region.WORKSPACE, self._launcher.dtype, tokens, matrix.rows)
 
     def elements(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -42,7 +42,7 @@ class LibraryProducts:
         if matrix.packed:
             shape = (round_up(matrix.rows, TILE_ROWS), span_count(matrix) * PACKED_SPAN)
             values = values.new_empty(shape, dtype=self._launcher.dtype)
-            values = values[:, matrix.lead :] if values.is_meta else self._unpack_rows(matrix, 0, values)
+            values = values[:, matrix.column_offset :] if values.is_meta else self._unpack_rows(matrix, 0, values)
         return values[: matrix.rows, : matrix.columns]
 
     def _unpack_rows(self, matrix: Matrix, first: int, space: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class LibraryProducts:
             first_tile=first // TILE_ROWS,
             tiles=tiles,
         )
-        return space[:, matrix.lead :]
+        return space[:, matrix.column_offset :]
 
     def fp8(self, x: Activations, matrix: Matrix, out: Tensor) -> None:
         assert x.scales is not None and matrix.fp8_scales is not None

@@ -5,7 +5,7 @@ import torch
 from oarlock.core.arithmetic import ceil_div
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.operands import PIECE, Activations, Matrix, Product
+from oarlock.kernels.operands import VEC8, Activations, Matmul, Matrix
 
 
 class Inputs:
@@ -13,17 +13,17 @@ class Inputs:
         self._launcher = launcher
         self._buffers = buffers
 
-    def expect(self, matrix: Matrix, tokens: int) -> None:
+    def reserve(self, matrix: Matrix, tokens: int) -> None:
         if matrix.order is not None:
             self._buffers.reserve(Region.INPUT, self._launcher.dtype, tokens, matrix.columns)
         if matrix.activations:
             self._buffers.reserve(Region.INPUT, torch.uint8, tokens, matrix.columns + 4 * ceil_div(matrix.columns, 128))
 
-    def rounded(self, x: Activations, product: Product) -> Activations:
+    def rounded(self, x: Activations, matmul: Matmul) -> Activations:
         """To FP8, if the kernel wants that."""
-        if not product.kernel.rounds_activations:
+        if not matmul.kernel.rounds_activations:
             return x
-        rule = product.matrix.activations
+        rule = matmul.matrix.activations
         assert rule is not None
         (tokens, columns), by_group = x.values.shape, rule.scaling == "group"
         space = self._buffers.view(
@@ -33,7 +33,7 @@ class Inputs:
         scales = space[tokens * columns :].view(torch.float32)
         self._launcher.launch(
             "quantize_rows",
-            {"BY_GROUP": int(by_group), "PIECES": ceil_div(columns, 256 * PIECE)},
+            {"BY_GROUP": int(by_group), "PIECES": ceil_div(columns, 256 * VEC8)},
             (tokens, 1),
             256,
             x=x.values,
@@ -47,7 +47,7 @@ class Inputs:
     def in_order(self, x: Activations, matrix: Matrix) -> Activations:
         if (order := matrix.order) is None or x.ordered:
             return x
-        tokens, pieces = len(x.values), len(order) // PIECE
+        tokens, pieces = len(x.values), len(order) // VEC8
         out = self._buffers.view(Region.INPUT, self._launcher.dtype, tokens, len(order))
         self._launcher.launch_small(
             "reorder_columns",

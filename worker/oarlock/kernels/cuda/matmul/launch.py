@@ -11,7 +11,8 @@ from oarlock.kernels.cuda.matmul.gemm_tiling import matrix_tiling
 from oarlock.kernels.cuda.matmul.packing import TILE_ROWS, span_count
 from oarlock.kernels.cuda.runtime.gpu import Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.operands import PIECE, VECTOR_TOKENS, Activations, Matrix
+from oarlock.kernels.limits import SMALL_GEMM_TOKENS
+from oarlock.kernels.operands import VEC8, Activations, Matrix
 
 _STRANDS = _FEW_TOKENS = 8
 _SPLIT_BYTES = 32 << 20  # Room for the matrix kernel's partial sums.
@@ -31,37 +32,32 @@ def weights_argument(matrix: Matrix) -> dict[str, Any]:
         "bias": matrix.bias,
         "rows": matrix.rows,
         "spans": span_count(matrix),
-        "lead": matrix.lead,
+        "column_offset": matrix.column_offset,
     }
 
 
-class Products:
+class Matmuls:
     """`finish` holds an Outputs argument's optional fields, as in csrc/outputs.cuh."""
 
     def __init__(self, launcher: Launcher, buffers: Buffers) -> None:
         self._launcher = launcher
         self._buffers = buffers
 
-    def expect(self, matrix: Matrix) -> None:
+    def reserve(self, matrix: Matrix) -> None:
         splits = _STRANDS if _batch_tiling(self._launcher.gpu, matrix).split else 1
-        self._buffers.reserve(Region.WORKSPACE, torch.float32, splits, VECTOR_TOKENS, round_up(matrix.rows, TILE_ROWS))
+        self._buffers.reserve(
+            Region.WORKSPACE, torch.float32, splits, SMALL_GEMM_TOKENS, round_up(matrix.rows, TILE_ROWS)
+        )
         self._buffers.reserve(Region.WORKSPACE, torch.uint8, _SPLIT_BYTES)
 
     def vector(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor, **finish: Any) -> None:
         """Gives a token the same bits among any others."""
-        if len(out) > VECTOR_TOKENS:
-            for values, part in zip(x.values.split(VECTOR_TOKENS), out.split(VECTOR_TOKENS), strict=True):
+        if len(out) > SMALL_GEMM_TOKENS:
+            for values, part in zip(x.values.split(SMALL_GEMM_TOKENS), out.split(SMALL_GEMM_TOKENS), strict=True):
                 self.vector(Activations(values), matrix, epilogue, part)
             return
-        defines = {"EPILOGUE": epilogue, "LOW_RANK": int(finish.get("low_rank") is not None)}
+        defines = {"EPILOGUE": epilogue, "LORA": int(finish.get("lora") is not None)}
         outputs = _outputs_argument(matrix, out) | finish | {"row_scales": matrix.row_scales, "bias": matrix.bias}
-        if x.norm:
-            outputs |= {
-                "squares": x.squares,
-                "norm_width": len(x.norm.gain),
-                "norm_eps": x.norm.eps,
-                "norm_peak": x.norm.peak,
-            }
         if len(out) <= _FEW_TOKENS:
             self._few(x.values, matrix, defines, outputs)
         else:
@@ -126,11 +122,11 @@ class Products:
 
     def matrix(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> None:
         if (partials := self.matrix_or_partials(x, matrix, epilogue, out)) is not None:
-            self._finish(partials, {"EPILOGUE": epilogue, "LOW_RANK": 0}, _outputs_argument(matrix, out))
+            self._finish(partials, {"EPILOGUE": epilogue, "LORA": 0}, _outputs_argument(matrix, out))
 
     def matrix_or_partials(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> Tensor | None:
         """Where the columns are split, `out` is not written, and the result is the sum of what is returned."""
-        launcher, tokens, width = self._launcher, len(out), round_up(matrix.rows, PIECE)
+        launcher, tokens, width = self._launcher, len(out), round_up(matrix.rows, VEC8)
         rounded, spans = x.scales is not None, span_count(matrix)
         span_bytes = matrix.step_bytes // (round_up(matrix.rows, TILE_ROWS) * spans)
         most_splits = _SPLIT_BYTES // (4 * tokens * width) if epilogue == "STORE" else 1

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.operands import VECTOR_TOKENS, LowRank
+from oarlock.kernels.limits import SMALL_GEMM_TOKENS
+from oarlock.kernels.operands import LoraPool
 from oarlock.kernels.state import ADAPTER, DeviceState
 
 
@@ -19,35 +20,35 @@ class Adapters:
         self._slots = state.words.new_empty(0)
         self._foreign = self._slots.bool()  # [tokens, slots]: the token does not have that adapter.
 
-    def expect(self, slots: int, width: int) -> None:
+    def reserve(self, slots: int, width: int) -> None:
         tokens = self._state.limits.tokens
-        self._buffers.reserve(Region.SHRUNK, torch.float32, VECTOR_TOKENS, width)
-        self._buffers.reserve(Region.SHRUNK, self._launcher.dtype, tokens, slots, width)
+        self._buffers.reserve(Region.LORA_MIDDLE, torch.float32, SMALL_GEMM_TOKENS, width)
+        self._buffers.reserve(Region.LORA_MIDDLE, self._launcher.dtype, tokens, slots, width)
         self._slots = torch.arange(slots, dtype=torch.int32, device=self._buffers.device)
         self._foreign = self._slots.new_empty(tokens, slots, dtype=torch.bool)
 
     def begin_step(self, tokens: int) -> None:
-        if tokens > VECTOR_TOKENS:
+        if tokens > SMALL_GEMM_TOKENS:
             torch.ne(self._state.tokens[:tokens, ADAPTER, None], self._slots, out=self._foreign[:tokens])
 
-    def shrink(self, x: Tensor, low_rank: LowRank) -> dict[str, Any]:
+    def shrink(self, x: Tensor, lora: LoraPool) -> dict[str, Any]:
         """For a few tokens. Returns the argument with which the vector product does the rest."""
-        (tokens, columns), (rows, _, width) = x.shape, low_rank.up.shape
+        (tokens, columns), (rows, _, width) = x.shape, lora.lora_b.shape
         argument = {
-            "down": low_rank.down,
-            "up": low_rank.up,
-            "ranks": low_rank.ranks,
+            "down": lora.lora_a,
+            "up": lora.lora_b,
+            "ranks": lora.ranks,
             "tokens": self._state.tokens,
-            "shrunk": self._buffers.view(Region.SHRUNK, torch.float32, tokens, width),
+            "shrunk": self._buffers.view(Region.LORA_MIDDLE, torch.float32, tokens, width),
             "width": width,
-            "up_stride": low_rank.up.stride(0),
+            "up_stride": lora.lora_b.stride(0),
         }
         self._launcher.launch_small(
             "shrink",
             self._launcher.gpu.sms,
             512,
             tokens,
-            low_rank=argument,
+            lora=argument,
             x=x,
             tokens=tokens,
             columns=columns,
@@ -55,9 +56,9 @@ class Adapters:
         )
         return argument
 
-    def add(self, x: Tensor, low_rank: LowRank, out: Tensor) -> None:
+    def add(self, x: Tensor, lora: LoraPool, out: Tensor) -> None:
         """For many tokens: every adapter is applied to each, and the others' shares are zeroed half way."""
-        shrunk = self._buffers.view(Region.SHRUNK, x.dtype, len(x), *low_rank.up.shape[1:])
-        torch.mm(x, low_rank.down.flatten(0, 1).T, out=shrunk.flatten(1))
+        shrunk = self._buffers.view(Region.LORA_MIDDLE, x.dtype, len(x), *lora.lora_b.shape[1:])
+        torch.mm(x, lora.lora_a.flatten(0, 1).T, out=shrunk.flatten(1))
         shrunk.masked_fill_(self._foreign[: len(x), :, None], 0)
-        out.addmm_(shrunk.flatten(1), low_rank.up.flatten(1).T)
+        out.addmm_(shrunk.flatten(1), lora.lora_b.flatten(1).T)

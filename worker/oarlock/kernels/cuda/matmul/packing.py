@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from oarlock.core.arithmetic import ceil_div, round_up
-from oarlock.kernels.operands import PIECE, Decoding, Matrix
+from oarlock.kernels.operands import VEC8, Decoding, Matrix
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.dense import DenseWeight
 from oarlock.weights.formats.quantized import Code, QuantizedWeight
@@ -30,7 +30,7 @@ def span_count(matrix: Matrix) -> int:
 def pack(weight: Weight | CorrectedWeight, bias: Tensor | None, dtype: torch.dtype) -> Matrix:
     rows, columns = weight.shape
     if isinstance(weight, DenseWeight):
-        matrix = Matrix(_padded(weight.values.to(dtype), round_up(columns, DENSE_SPAN)), rows, round_up(columns, PIECE))
+        matrix = Matrix(_padded(weight.values.to(dtype), round_up(columns, DENSE_SPAN)), rows, round_up(columns, VEC8))
     elif isinstance(weight, CorrectedWeight):
         correction = _Packer(weight.correction, dtype).matrix(normalize=False)
         decoding = correction.decoding._replace(code="CORRECTED")
@@ -49,7 +49,7 @@ def _padded(tensor: Tensor, columns: int) -> Tensor:
 class _Packer:
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
         self._weight, self._dtype = weight, dtype
-        self._spans = range(weight.lead // PACKED_SPAN, ceil_div(weight.stored_columns, PACKED_SPAN))
+        self._spans = range(weight.column_offset // PACKED_SPAN, ceil_div(weight.stored_columns, PACKED_SPAN))
         self._group = PACKED_SPAN if weight.scales is None else math.gcd(weight.group, PACKED_SPAN)
 
     def matrix(self, normalize: bool = True) -> Matrix:
@@ -66,14 +66,14 @@ class _Packer:
         return Matrix(
             data,
             rows,
-            round_up(columns, PIECE) if order is None else len(order),
+            round_up(columns, VEC8) if order is None else len(order),
             decoding=Decoding(weight.code.name, self._group, kind, origin),
             side=side,
             table=self._table(),
             row_scales=pad(row_scales, (0, -rows % TILE_ROWS)),
-            lead=weight.lead % PACKED_SPAN,
+            column_offset=weight.column_offset % PACKED_SPAN,
             order=order,
-            places=order.argsort().int() if order is not None and len(order) == columns else None,
+            inverse_perm=order.argsort().int() if order is not None and len(order) == columns else None,
         )
 
     def _in_spans(self, tensor: Tensor, per_span: int) -> Tensor:
@@ -142,7 +142,7 @@ def _with_fp8_operands(matrix: Matrix, weight: QuantizedWeight, dtype: torch.dty
     """cuBLASLt takes E4M3 codes as they lie, if they are not padded and are scaled the way the activations are."""
     if weight.activations is None or weight.code is not Code.E4M3 or matrix.data.shape != weight.shape:
         return matrix
-    if weight.lead or weight.order is not None or dtype != torch.bfloat16:
+    if weight.column_offset or weight.order is not None or dtype != torch.bfloat16:
         return matrix
     scales, by_group = weight.float_scales(), weight.activations.scaling == "group"
     if scales is None and not by_group and weight.row_scales is not None:

@@ -15,7 +15,7 @@ from oarlock.kernels.cuda.runtime.arguments import layout_of
 from oarlock.kernels.cuda.runtime.compiler import Compiler, Variant
 from oarlock.kernels.cuda.runtime.driver import call
 from oarlock.kernels.cuda.runtime.gpu import Gpu
-from oarlock.kernels.operands import VECTOR_TOKENS
+from oarlock.kernels.limits import CHAIN_TOKENS
 
 BOX_COLUMNS = 64
 _STATIC_SHARED_BYTES = 1024  # More than any small kernel declares.
@@ -64,7 +64,7 @@ class Launcher:
         **arguments: Any,
     ) -> None:
         """For a kernel whose blocks take their work in turn, of which `blocks` would have one share each."""
-        gpu, few = self.gpu, step_tokens <= VECTOR_TOKENS
+        gpu, few = self.gpu, step_tokens <= CHAIN_TOKENS
         if gpu.hopper and few and self._chain_runs:
             # It takes half of every SM like its neighbours, or two blocks of the next kernel could land on one.
             shared_bytes = gpu.chained_shared_bytes - _STATIC_SHARED_BYTES

@@ -2,7 +2,7 @@
 #pragma once
 #include "step.cuh"
 
-struct LowRank {
+struct LoraPool {
   const Element* down;  // [adapters * width, columns]
   const Element* up;    // [rows, adapters * width]
   const int* ranks;     // How much of its width each adapter uses; a multiple of 8.
@@ -16,16 +16,16 @@ struct LowRank {
 struct Adapter {
   int index = -1, rank = 0;
 
-  __device__ static Adapter of(const LowRank& low_rank, int token, bool real) {
-    const int index = real ? low_rank.tokens[token].adapter : -1;
-    return {index, index < 0 ? 0 : low_rank.ranks[index]};
+  __device__ static Adapter of(const LoraPool& lora, int token, bool real) {
+    const int index = real ? lora.tokens[token].adapter : -1;
+    return {index, index < 0 ? 0 : lora.ranks[index]};
   }
   __device__ Adapter of_lane(int lane) const { return {__shfl_sync(ALL_LANES, index, lane), __shfl_sync(ALL_LANES, rank, lane)}; }
 };
 
 // What N consecutive outputs gain, once `shrink` has run.
-template <int N> __device__ inline Run<float, N> expand(const LowRank& low_rank, int token, int64_t row, Adapter adapter) {
-  const Element* up = low_rank.up + row * low_rank.up_stride + adapter.index * low_rank.width;
+template <int N> __device__ inline Run<float, N> expand(const LoraPool& lora, int token, int64_t row, Adapter adapter) {
+  const Element* up = lora.up + row * lora.up_stride + adapter.index * lora.width;
   Run<float, N> sums = {};
   constexpr int AT_ONCE = N == 1 ? 4 : 1;
   for (int first = 0; first < adapter.rank; first += 8 * AT_ONCE) {
@@ -34,9 +34,9 @@ template <int N> __device__ inline Run<float, N> expand(const LowRank& low_rank,
 #pragma unroll
     for (int piece = 0; piece < AT_ONCE; piece++) {
       const int at = min(first + 8 * piece, adapter.rank - 8);
-      shrunk[piece] = Run<float, 8>::load(low_rank.shrunk + token * low_rank.width + at);
+      shrunk[piece] = Run<float, 8>::load(lora.shrunk + token * lora.width + at);
 #pragma unroll
-      for (int n = 0; n < N; n++) weights[piece][n] = Elements<8>::load(up + n * low_rank.up_stride + at);
+      for (int n = 0; n < N; n++) weights[piece][n] = Elements<8>::load(up + n * lora.up_stride + at);
     }
 #pragma unroll
     for (int piece = 0; piece < AT_ONCE; piece++)

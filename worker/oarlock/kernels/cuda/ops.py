@@ -1,0 +1,201 @@
+"""The maths of a forward pass, as launches of our kernels and of cuBLAS."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.core.arithmetic import ceil_div
+from oarlock.kernels.buffers import Buffers, Region
+from oarlock.kernels.cuda.attention import PagedAttention
+from oarlock.kernels.cuda.matmul import packing
+from oarlock.kernels.cuda.matmul.cublas import Cublas
+from oarlock.kernels.cuda.matmul.inputs import Inputs
+from oarlock.kernels.cuda.matmul.launch import Matmuls, decoder_defines, weights_argument
+from oarlock.kernels.cuda.matmul.lora import Adapters
+from oarlock.kernels.cuda.peers import Peers
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.kernels.limits import PEER_ALL_REDUCE_TOKENS, SMALL_GEMM_TOKENS
+from oarlock.kernels.operands import (
+    VEC8,
+    Activations,
+    DeferredNorm,
+    Matmul,
+    MatmulInput,
+    MatmulKernel,
+    Matrix,
+    Norm,
+    ResidualUpdate,
+)
+from oarlock.kernels.state import DeviceState, StepShape
+from oarlock.models.spec import Activation
+from oarlock.weights.formats.corrected import CorrectedWeight
+from oarlock.weights.formats.weight import Weight
+
+
+def _squares(width: int) -> int:
+    """Of a token, as in csrc/outputs.cuh."""
+    return 4 * ceil_div(width, 4 * packing.TILE_ROWS)
+
+
+class CudaOps:
+    def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
+        self.dtype = launcher.dtype
+        self._state = state
+        gpu, hopper_only = launcher.gpu, (MatmulKernel.GEMM, MatmulKernel.GEMM_FP8)
+        usable = dict.fromkeys(hopper_only, gpu.has_warpgroup_products) | {MatmulKernel.CUBLAS_FP8: gpu.has_fp8}
+        self.kernels = frozenset(kernel for kernel in MatmulKernel if usable.get(kernel, True))
+        self._launcher = launcher
+        self._buffers = buffers
+        self._inputs = Inputs(launcher, buffers)
+        self._matmuls = Matmuls(launcher, buffers)
+        self._library = Cublas(launcher, buffers)
+        self._adapters = Adapters(launcher, buffers, state)
+        self._attention = PagedAttention(launcher, buffers, state)
+        self.unpack = self._library.unpack
+        self.reserve_lora = self._adapters.reserve
+        self.reserve_attention, self.attend = self._attention.reserve, self._attention.attend
+        self.peer_tokens = 0
+        self._peers: Peers | None = None
+
+    def use_peers(self, peers: Peers) -> None:
+        self._peers, self.peer_tokens = peers, PEER_ALL_REDUCE_TOKENS
+
+    def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
+        matrix = packing.pack(weight, bias, self.dtype)
+        self._buffers.reserve(Region.SQUARES, torch.float32, SMALL_GEMM_TOKENS, _squares(matrix.columns))
+        self._inputs.reserve(matrix, tokens)
+        if matrix.activations:
+            self._library.reserve_fp8(matrix, tokens)
+        self._matmuls.reserve(matrix)
+        if matrix.packed and MatmulKernel.GEMM not in self.kernels:
+            self._library.reserve_unpacking(matrix)
+        return matrix
+
+    def begin_step(self, shape: StepShape) -> None:
+        self._attention.begin_step(shape)
+        if shape.adapters:
+            self._adapters.begin_step(shape.tokens)
+
+    def embed(self, table: Matrix, first_row: int, scale: float, out: Tensor) -> None:
+        self._launcher.launch(
+            "embed",
+            decoder_defines(table),
+            (len(out), 1),
+            512,
+            overlap=False,
+            weights=weights_argument(table),
+            tokens=self._state.tokens,
+            out=out,
+            first_row=first_row,
+            width=out.shape[1],
+            scale=scale,
+        )
+
+    def gather_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
+        grid = (len(out), 1)
+        self._launcher.launch("gather_rows", {}, grid, 512, indices=indices, table=table, out=out, width=out.shape[1])
+
+    def add_norm(self, residual: Tensor, update: ResidualUpdate | None, norm: Norm | None, out: Tensor) -> Activations:
+        tokens, hidden = residual.shape
+        delta, delta_norm, scale, exchanged, partial = update or (None, None, 1.0, False, False)
+        peers = self._peers if partial else None
+        if exchanged:
+            self._launcher.end_chain()
+        inverse_perm = (
+            norm.inverse_perm if norm and tokens <= SMALL_GEMM_TOKENS else None
+        )  # Scattered writes are slow in bulk.
+        split = delta is not None and delta.ndim == 3  # Then it is a product's partial sums.
+        self._launcher.launch_small(
+            "add_norm",
+            tokens,
+            512,
+            tokens,
+            {
+                "PIECES": ceil_div(hidden, 512 * VEC8),
+                "RANKS": len(peers.inboxes) if peers else 1,
+                "NORMS_DELTA": int(delta_norm is not None),
+            },
+            peers=peers and peers.argument,
+            residual=residual,
+            **({"partials": delta, "splits": len(delta)} if delta is not None and split else {"delta": delta}),
+            delta_gain=delta_norm and delta_norm.gain,
+            gain=norm and norm.gain,
+            inverse_perm=inverse_perm,
+            out=out,
+            tokens=tokens,
+            hidden=hidden,
+            delta_eps=delta_norm and delta_norm.eps,
+            eps=norm and norm.eps,
+            residual_scale=scale,
+        )
+        return Activations(residual) if norm is None else Activations(out, inverse_perm is not None)
+
+    def matmul(self, x: MatmulInput, matmul: Matmul, out: Tensor) -> None:
+        self._multiply(x, matmul, "STORE" if out.dtype == self.dtype else "STORE_FLOAT", out)
+
+    def gated_matmul(self, x: MatmulInput, matmul: Matmul, activation: Activation, out: Tensor) -> None:
+        ours = matmul.kernel is MatmulKernel.SMALL_GEMM or matmul.kernel.is_gemm
+        if ours and (matmul.lora is None or len(out) <= SMALL_GEMM_TOKENS):
+            self._multiply(x, matmul, "SILU" if activation == "silu" else "GELU", out)
+            return
+        both = self._buffers.view(Region.PROJECTED, self.dtype, len(out), matmul.matrix.rows)
+        self.matmul(x, matmul, both)
+        gate, up = both.unflatten(1, (-1, 2, VEC8)).unbind(2)
+        self.activate(gate, up, activation, out)
+
+    def matmul_add_norm(self, x: MatmulInput, matmul: Matmul, residual: Tensor, norm: Norm, out: Tensor) -> MatmulInput:
+        if len(out) > SMALL_GEMM_TOKENS:
+            delta, partials = self._buffers.view(Region.DELTA, self.dtype, *out.shape), None
+            if isinstance(x, Activations) and matmul.kernel.is_gemm and matmul.lora is None:
+                operand = self._inputs.rounded(self._inputs.in_order(x, matmul.matrix), matmul)
+                partials = self._matmuls.matrix_or_partials(operand, matmul.matrix, "STORE", delta)
+            else:
+                self.matmul(x, matmul, delta)
+            return self.add_norm(residual, ResidualUpdate(delta if partials is None else partials), norm, out)
+        squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), _squares(matmul.matrix.rows))
+        gains = {"gain": norm.gain, "gain_peak": norm.peak, "inverse_perm": norm.inverse_perm}
+        self._multiply(x, matmul, "ADD_NORM", out, residual=residual, next_squares=squares, **gains)
+        return DeferredNorm(Activations(out, norm.inverse_perm is not None), squares, norm)
+
+    def _multiply(self, x: MatmulInput, matmul: Matmul, epilogue: str, out: Tensor, **finish: Any) -> None:
+        matrix, kernel, lora = matmul
+        if isinstance(x, DeferredNorm):
+            assert kernel is MatmulKernel.SMALL_GEMM, f"{kernel.value} cannot finish a deferred norm"
+            finish |= {
+                "squares": x.squares,
+                "norm_width": len(x.norm.gain),
+                "norm_eps": x.norm.eps,
+                "norm_peak": x.norm.peak,
+            }
+            x = x.undivided
+        x = self._inputs.in_order(x, matrix)
+        fused = self._adapters.shrink(x.values, lora) if lora and len(out) <= SMALL_GEMM_TOKENS else None
+        if kernel is MatmulKernel.SMALL_GEMM:
+            self._matmuls.vector(x, matrix, epilogue, out, lora=fused, **finish)
+        elif kernel.is_gemm:
+            self._matmuls.matrix(self._inputs.rounded(x, matmul), matrix, epilogue, out)
+        elif kernel is MatmulKernel.CUBLAS_FP8:
+            self._library.fp8(self._inputs.rounded(x, matmul), matrix, out)
+        else:
+            self._library.elements(x.values, matrix, out)
+        if lora and not fused:
+            self._adapters.add(x.values, lora, out)
+
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
+        tokens, pieces, _ = gate.shape
+        self._launcher.launch_small(
+            "activate",
+            ceil_div(tokens * pieces, 256),
+            256,
+            tokens,
+            gate=gate,
+            up=up,
+            out=out,
+            tokens=tokens,
+            pieces=pieces,
+            piece_stride=gate.stride(1),
+            gate_stride=gate.stride(0),
+            up_stride=up.stride(0),
+            gelu=activation != "silu",
+        )

@@ -1,0 +1,108 @@
+"""The maths of a forward pass in plain torch. It computes in float32, and holds weights dequantized."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from oarlock.core.arithmetic import round_up
+from oarlock.kernels.operands import (
+    VEC8,
+    Activations,
+    Heads,
+    KvPages,
+    Matmul,
+    MatmulInput,
+    MatmulKernel,
+    Matrix,
+    Norm,
+    Qkv,
+    ResidualUpdate,
+)
+from oarlock.kernels.reference import steps
+from oarlock.kernels.reference.attention import attend, rms_norm
+from oarlock.kernels.state import ADAPTER, ID, DeviceState, StepShape
+from oarlock.models.spec import Activation
+from oarlock.weights.formats.codes import E4M3_MAX, to_e4m3
+from oarlock.weights.formats.corrected import CorrectedWeight
+from oarlock.weights.formats.quantized import Fp8Activations, QuantizedWeight
+from oarlock.weights.formats.weight import Weight
+
+
+class ReferenceOps:
+    dtype = torch.float32
+    peer_tokens = 0
+    kernels = frozenset({MatmulKernel.SMALL_GEMM, MatmulKernel.CUBLAS})
+
+    def __init__(self, state: DeviceState) -> None:
+        self._state = state
+
+    def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
+        (rows, columns), bias = weight.shape, None if bias is None else bias.float()
+        activations = weight.activations if isinstance(weight, QuantizedWeight) else None
+        return Matrix(weight.dequantize(self.dtype), rows, round_up(columns, VEC8), bias, activations=activations)
+
+    def unpack(self, matrix: Matrix) -> Tensor:
+        return matrix.data
+
+    def reserve_lora(self, slots: int, width: int) -> None:
+        """Here torch allocates its own scratch."""
+
+    def reserve_attention(self, heads: Heads) -> None:
+        """Likewise."""
+
+    def begin_step(self, shape: StepShape) -> None:
+        steps.begin_step(self._state, shape)
+
+    def embed(self, table: Matrix, first_row: int, scale: float, out: Tensor) -> None:
+        rows = self._state.tokens[: len(out), ID] - first_row
+        self.gather_rows(table.data, rows.where(rows < table.rows, -1), out)
+        out *= scale
+
+    def gather_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
+        out.copy_(table[indices.clamp(min=0)].where(indices[:, None] >= 0, 0))
+
+    def add_norm(self, residual: Tensor, update: ResidualUpdate | None, norm: Norm | None, out: Tensor) -> Activations:
+        if update:
+            residual += rms_norm(update.delta, update.norm.gain, update.norm.eps) if update.norm else update.delta
+            residual *= update.scale
+        return Activations(out.copy_(rms_norm(residual, norm.gain, norm.eps)) if norm else residual)
+
+    def matmul(self, x: MatmulInput, matmul: Matmul, out: Tensor) -> None:
+        out.copy_(self._linear(x, matmul))
+
+    def gated_matmul(self, x: MatmulInput, matmul: Matmul, activation: Activation, out: Tensor) -> None:
+        gate, up = self._linear(x, matmul).unflatten(1, (-1, 2, VEC8)).unbind(2)
+        self.activate(gate, up, activation, out)
+
+    def matmul_add_norm(self, x: MatmulInput, matmul: Matmul, residual: Tensor, norm: Norm, out: Tensor) -> MatmulInput:
+        return self.add_norm(residual, ResidualUpdate(self._linear(x, matmul)), norm, out)
+
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
+        opened = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+        out.copy_((opened * up).flatten(1))
+
+    def attend(
+        self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
+    ) -> Activations:
+        attend(self._state, qkv, heads, pages, out)
+        return Activations(out)
+
+    def _linear(self, given: MatmulInput, matmul: Matmul) -> Tensor:
+        assert isinstance(given, Activations), "this back end defers no norm"
+        x = given.values
+        matrix, kernel, lora = matmul
+        rounded = _rounded(x, matrix.activations) if matrix.activations and kernel.rounds_activations else x
+        y = functional.linear(rounded[:, : matrix.data.shape[1]], matrix.data, matrix.bias)
+        if lora:
+            for slot, rank in enumerate(lora.ranks.tolist()):
+                ours = self._state.tokens[: len(x), ADAPTER] == slot
+                y[ours] += x[ours] @ lora.lora_a[slot, :rank].T @ lora.lora_b[:, slot, :rank].T
+        return y
+
+
+def _rounded(x: Tensor, activations: Fp8Activations) -> Tensor:
+    groups = x.unflatten(1, (-1, 128 if activations.scaling == "group" else x.shape[1]))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-12) / E4M3_MAX
+    if activations.scaling == "static":
+        scales = torch.full_like(scales, activations.scale)
+    return to_e4m3(groups * scales.reciprocal()).float().mul(scales).flatten(1)

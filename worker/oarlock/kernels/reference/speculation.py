@@ -1,0 +1,66 @@
+"""Drafts by n-gram lookup, and accepts the draft tokens that a verify step agrees with."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from oarlock.core.plan import LONGEST_MATCH, NOT_DRAFTED, REJECTED
+from oarlock.kernels.operands import KvPages
+from oarlock.kernels.reference import rejection
+from oarlock.kernels.reference.steps import segments
+from oarlock.kernels.state import ID, IS_ALTERNATE, KV_INDEX, POSITION, DeviceState
+
+
+class ReferenceSpeculation:
+    def __init__(self, state: DeviceState) -> None:
+        self._state = state
+        self._pool: Sequence[KvPages] = ()
+
+    def bind_kv_cache(self, pool: Sequence[KvPages]) -> None:
+        self._pool = pool
+
+    def ngram_lookup(self) -> None:
+        _ngram_lookup(self._state)
+
+    def draft_loop(self, guess: Callable[[], None]) -> None:
+        guess()
+        while rejection.is_confident(self._state):
+            guess()
+
+    def accept(self) -> None:
+        _accept(self._state, self._pool)
+
+
+def _ngram_lookup(state: DeviceState) -> None:
+    for slot, *_, guesses in segments(state):
+        history, last = state.history[slot], int(state.lengths[slot])
+        ends, best = torch.arange(last), last - 1
+        for back in range(LONGEST_MATCH):
+            ends = ends[ends >= back]
+            if not len(ends := ends[history[ends - back] == history[last - back]]):
+                break
+            best = int(ends[-1])
+        for ahead in range(1, guesses + 1):
+            history[last + ahead] = history[best + ahead]
+
+
+def _accept(state: DeviceState, pool: Sequence[KvPages]) -> None:
+    for slot, _, count, _, first_token, first_logits, guesses in segments(state):
+        tokens, results = state.tokens[first_token : first_token + count].tolist(), state.results[first_logits:]
+        drawn, start = results[:count, 0].tolist(), tokens[0][POSITION]
+        made = next((i for i in range(guesses) if tokens[i + 1][IS_ALTERNATE]), guesses)
+        right = next((i for i in range(made) if drawn[i] != tokens[i + 1][ID]), made)
+        if state.confidence_floor > 0:
+            rejection.calibrate(state, slot, start + 1, made, right)
+        for index, token in enumerate(tokens):
+            if token[IS_ALTERNATE] and token[POSITION] == start + right + 1 and token[ID] == drawn[right]:
+                right += 1
+                state.history[slot, start + right], results[right] = token[ID], results[index]
+                for part in (part for pages in pool for part in pages):
+                    part[:, tokens[right][KV_INDEX]] = part[:, token[KV_INDEX]]
+                break
+        state.history[slot, start + right + 1] = results[right, 0].clamp(min=0)
+        results[right + 1 : made + 1, 0] = REJECTED
+        results[made + 1 : guesses + 1, 0] = NOT_DRAFTED
+        state.lengths[slot] = start + right + 1
+        state.drafted[0] = 0
