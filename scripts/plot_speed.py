@@ -9,8 +9,8 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 def main() -> None:
     table = next(part for part in (DOCS / "performance.md").read_text().split("\n\n") if part.startswith("| Case"))
-    rows = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
-    cases, ours, default, best, limit, _ = zip(*rows, strict=True)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+    cases, ours, default, best, limit = zip(*rows, strict=True)
 
     def speeds(times: tuple[str, ...]) -> list[float]:
         return [float(vllm) / float(time or "nan") for vllm, time in zip(default, times, strict=True)]
