@@ -18,8 +18,8 @@ import uvloop
 from oarlock import AsyncClient
 from oarlock.core.tasks import race
 from oarlock.launch.server import tune_collector
-from tests.driver.stand_in import StandIn, driver_before
-from tests.driver.toy import WORDS, ids, toy_model
+from tests.serving.stand_in import StandIn, driver_before
+from tests.serving.toy import WORDS, ids, toy_model
 
 CONTEXT = 10**7
 WARM_UP_SECONDS = 3

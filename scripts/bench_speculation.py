@@ -12,7 +12,7 @@ from oarlock.bench.prompts import EDIT, PROMPTS
 from oarlock.bench.server import served
 from oarlock.core.plan import Costs
 from oarlock.core.requests import Request, Sampling
-from oarlock.driver.tokenizer import TextEncoder
+from oarlock.serving.text.tokenizer import TextEncoder
 from oarlock.weights.sources.locate import locate
 
 MAX_TOKENS = 96

@@ -123,7 +123,7 @@ def serve_on(serve, device):
 @pytest.fixture
 def drive_crew(host, tmp_path):
     """`with drive_crew(script) as (client, crew)`: the real driver before stand-in replicas, with no Ray or torch."""
-    from tests.driver.stand_in import driven
+    from tests.serving.stand_in import driven
 
     return lambda *args, **options: driven(host, tmp_path, *args, **options)
 

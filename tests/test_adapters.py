@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from transformers import LlamaForCausalLM
 
 from oarlock.core.messages import ADAPTER_WEIGHTS
-from tests.driver.expect import status
+from tests.serving.expect import status
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import producer_checkpoint, write_tiny_llama
 from tests.support.logprobs import assert_close_to, assert_logprobs_agree

@@ -9,8 +9,8 @@ from transformers import LlamaForCausalLM
 from oarlock import Client
 from oarlock.launch.ray.cluster import find_token
 from oarlock.weights.quantization import SIDE_FILES, read_quantization
-from tests.driver.certificates import write_certificates
-from tests.driver.toy import TEMPLATE, VOCAB_SIZE, write_toy
+from tests.frontends.certificates import write_certificates
+from tests.serving.toy import TEMPLATE, VOCAB_SIZE, write_toy
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
 

@@ -9,8 +9,8 @@ import pytest
 from oarlock import AsyncClient, Client
 from oarlock.core.messages import HEARTBEAT_SECONDS
 from tests.cli.process import serving
-from tests.driver.expect import health, status
-from tests.driver.toy import VOCAB_SIZE, write_toy
+from tests.serving.expect import health, status
+from tests.serving.toy import VOCAB_SIZE, write_toy
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
 

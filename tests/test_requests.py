@@ -14,8 +14,8 @@ from transformers import LlamaForCausalLM
 
 from oarlock import AsyncClient
 from oarlock.api import limits
-from tests.driver.expect import eventually, health, status
-from tests.driver.toy import EOS, PIECES, VOCAB_SIZE, write_toy
+from tests.serving.expect import eventually, health, status
+from tests.serving.toy import EOS, PIECES, VOCAB_SIZE, write_toy
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.logprobs import assert_logprobs_agree
 from tests.weights.helpers import edited_tensors

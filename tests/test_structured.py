@@ -12,8 +12,8 @@ import pytest
 from transformers import LlamaForCausalLM
 
 from tests.cli.process import is_running
-from tests.driver.expect import eventually, status
-from tests.driver.toy import EOS, VOCAB_SIZE, ids, write_toy
+from tests.serving.expect import eventually, status
+from tests.serving.toy import EOS, VOCAB_SIZE, ids, write_toy
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.logprobs import assert_logprobs_agree
 from tests.support.schemas import BOAT, random_schema

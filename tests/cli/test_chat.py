@@ -1,8 +1,8 @@
 import subprocess
 
 from tests.cli.process import COMMAND, oarlock
-from tests.driver.stand_in import emits
-from tests.driver.toy import EOS, byte_ids, ids
+from tests.serving.stand_in import emits
+from tests.serving.toy import EOS, byte_ids, ids
 
 
 def test_chat_keeps_its_history_and_survives_a_refusal(drive):

@@ -12,7 +12,7 @@ import pytest
 
 from oarlock import Client
 from tests.cli.process import COMMAND, is_running, oarlock, serving
-from tests.driver.expect import eventually, health, status
+from tests.serving.expect import eventually, health, status
 from tests.support.checkpoints import write_tiny_llama
 
 ENDLESS = {"token_ids": [5], "ignore_eos": True}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from oarlock import AsyncClient, Client
-from tests.driver.expect import eventually, status
+from tests.serving.expect import eventually, status
 
 
 def test_the_asyncio_client_gives_what_the_plain_one_does(drive, background):

@@ -13,7 +13,7 @@ from transformers import LlamaForCausalLM
 
 from oarlock.core.errors import OarlockError
 from oarlock.launch.failure import raised
-from tests.driver.expect import eventually, health, status
+from tests.serving.expect import eventually, health, status
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.logprobs import assert_logprobs_agree

@@ -14,9 +14,9 @@ from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.requests import Constraint
 from oarlock.engine.grammar.schema import enforceable
 from tests.cli.process import is_running, serving
-from tests.driver.expect import eventually, http, status
-from tests.driver.stand_in import StandIn, driver_before
-from tests.driver.toy import toy_model
+from tests.serving.expect import eventually, http, status
+from tests.serving.stand_in import StandIn, driver_before
+from tests.serving.toy import toy_model
 
 openai = pytest.importorskip("openai")
 pytest.importorskip("smg")

@@ -14,7 +14,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from tests.cli.process import COMMAND, is_running
-from tests.driver.expect import eventually
+from tests.serving.expect import eventually
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.logprobs import assert_logprobs_agree
 

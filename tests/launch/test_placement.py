@@ -12,7 +12,7 @@ import pytest
 from oarlock.core.errors import StartupError
 from oarlock.core.settings import Settings
 from oarlock.launch.ray.cluster import embedded_ray
-from tests.driver.expect import eventually
+from tests.serving.expect import eventually
 
 
 async def try_placements(cluster):

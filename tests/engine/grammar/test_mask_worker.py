@@ -9,7 +9,7 @@ import pytest
 from oarlock.core.requests import Constraint
 from oarlock.engine.grammar.messages import Advance, Close, Open, Setup
 from oarlock.engine.grammar.process import MakerProcess
-from tests.driver.toy import EOS, PIECES, byte_ids, write_toy
+from tests.serving.toy import EOS, PIECES, byte_ids, write_toy
 
 
 @pytest.fixture

@@ -21,14 +21,14 @@ from aiohttp import ClientError, ClientSession, ClientTimeout, TCPConnector
 from oarlock.core.errors import OarlockError, StartupError
 from oarlock.core.settings import LOOPBACK, Settings
 from oarlock.core.tasks import race
-from oarlock.driver.http import open_http
-from oarlock.driver.listening import bind_grpc
-from oarlock.driver.model import ServedModel
-from oarlock.driver.openai_front import OpenAiFront
-from oarlock.driver.passes import Passes
-from oarlock.driver.server import Driver
-from oarlock.driver.vllm.service import VllmService
-from oarlock.driver.vllm.tokenizer_files import write_tokenizer
+from oarlock.frontends.driver import Driver
+from oarlock.frontends.http.openai_front import OpenAiFront
+from oarlock.frontends.http.passes import Passes
+from oarlock.frontends.http.server import open_http
+from oarlock.frontends.listening import bind_grpc
+from oarlock.frontends.vllm.service import VllmService
+from oarlock.frontends.vllm.tokenizer_files import write_tokenizer
+from oarlock.serving.model import ServedModel
 
 _START_SECONDS = 60.0
 _POLL_SECONDS = 0.1

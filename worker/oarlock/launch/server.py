@@ -17,12 +17,12 @@ from oarlock.core.errors import StartupError
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Settings
 from oarlock.core.tasks import race
-from oarlock.driver.access import Access
-from oarlock.driver.model import ServedModel, read_model
-from oarlock.driver.server import open_driver
+from oarlock.frontends.driver import open_driver
 from oarlock.launch.ray.cluster import Cluster, embedded_ray, joined_ray
 from oarlock.models.draft import check_draft
 from oarlock.models.sharding import check_rank_count
+from oarlock.serving.access import Access
+from oarlock.serving.model import ServedModel, read_model
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate
 

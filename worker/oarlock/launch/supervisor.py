@@ -8,13 +8,13 @@ from typing import NoReturn
 from oarlock.comm.channel import ChannelClosed
 from oarlock.core.errors import OarlockError, StartupError
 from oarlock.core.tasks import race
-from oarlock.driver.fleet import Fleet, Post
-from oarlock.driver.model import ServedModel
-from oarlock.driver.replica import Replica
-from oarlock.driver.watchdog import Hang
 from oarlock.launch.progress import ProgressBars
 from oarlock.launch.ray.cluster import Cluster
 from oarlock.launch.ray.group import RankGroup
+from oarlock.serving.fleet.fleet import Fleet, Post
+from oarlock.serving.fleet.replica import Replica
+from oarlock.serving.fleet.watchdog import Hang
+from oarlock.serving.model import ServedModel
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from oarlock.core.errors import StartupError
 from oarlock.core.settings import LOOPBACK, RankConfig, Settings
-from oarlock.driver.model import ServedModel
-from oarlock.driver.replica import Replica
 from oarlock.launch.failure import Evidence, Failure
 from oarlock.launch.ray.actor import Rank, Seat
 from oarlock.launch.ray.cluster import Cluster
 from oarlock.launch.ray.placement import check_cluster_has, reserve
+from oarlock.serving.fleet.replica import Replica
+from oarlock.serving.model import ServedModel
 
 _ACTOR_SECONDS = 60.0  # For an actor to start and answer.
 _SETTLE_SECONDS = 1.0  # For the other ranks to end, once one has or the driver's channels have closed.

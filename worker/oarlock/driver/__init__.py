@@ -1,1 +1,0 @@
-"""The process that clients talk to: gRPC, checks and text. It never imports torch."""

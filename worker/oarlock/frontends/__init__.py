@@ -1,0 +1,1 @@
+"""The ports that clients call, each an adapter over serving/."""

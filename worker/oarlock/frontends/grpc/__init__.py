@@ -1,0 +1,1 @@
+"""oarlock.v1.Generation, and what every gRPC service shares."""

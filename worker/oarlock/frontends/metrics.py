@@ -1,0 +1,67 @@
+"""Prometheus metrics. Nothing is counted for each token: calls report as they end, and the rest is read when asked."""
+
+from collections.abc import Iterator
+
+from aiohttp import web
+from grpc import StatusCode
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from prometheus_client.registry import Collector
+
+from oarlock.serving.access import Caller
+from oarlock.serving.fleet.fleet import Fleet
+from oarlock.serving.fleet.status import describe
+from oarlock.serving.requests.visit import Usage
+
+_SECONDS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2, 3, 5, 7.5)]
+_REPLICA_FIELDS = [
+    (GaugeMetricFamily, "running_requests", "Requests that hold a slot"),
+    (GaugeMetricFamily, "used_pages", "KV pages that requests hold"),
+    (GaugeMetricFamily, "total_pages", "KV pages in the pool"),
+    (CounterMetricFamily, "restarts", "Times that the replica was rebuilt"),
+    (CounterMetricFamily, "guesses", "Tokens that speculation guessed"),
+    (CounterMetricFamily, "right_guesses", "Guesses that were accepted"),
+]
+
+
+class Metrics(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        self._calls = Counter("oarlock_calls", "Calls that ended", ["method", "status"], registry=registry)
+        self._prompt = Counter("oarlock_prompt_tokens", "Prompt tokens", registry=registry)
+        self._cached = Counter("oarlock_cached_tokens", "Prompt tokens found in the prefix cache", registry=registry)
+        self._output = Counter("oarlock_output_tokens", "Generated tokens", registry=registry)
+        self._first_token = Histogram(
+            "oarlock_first_token_seconds", "From a call's arrival", buckets=_SECONDS, registry=registry
+        )
+        self._between_tokens = Histogram(
+            "oarlock_between_tokens_seconds", "Each call's mean", buckets=_SECONDS, registry=registry
+        )
+
+    def observe(self, method: str, code: StatusCode, began: float, usage: Usage) -> None:
+        self._calls.labels(method, code.name).inc()
+        self._prompt.inc(usage.prompt_tokens)
+        self._cached.inc(usage.cached_tokens)
+        self._output.inc(usage.output_tokens)
+        if usage.first_token_at is not None:
+            self._first_token.observe(usage.first_token_at - began)
+        if usage.seconds_between_tokens is not None:
+            self._between_tokens.observe(usage.seconds_between_tokens)
+
+    def collect(self) -> Iterator[Metric]:
+        status = describe(self._fleet)
+        queued = status.waiting_requests + sum(each.open_requests - each.running_requests for each in status.replicas)
+        yield GaugeMetricFamily("oarlock_queued_requests", "Requests that wait for a slot or a replica", queued)
+        yield GaugeMetricFamily("oarlock_serving_replicas", "Replicas that are up", len(self._fleet.router.replicas))
+        for kind, field, summary in _REPLICA_FIELDS:
+            family = kind(f"oarlock_{field}", summary, labels=["replica"])
+            for index, replica in enumerate(status.replicas):
+                family.add_metric([str(index)], getattr(replica, field))
+            yield family
+
+    async def answer(self, request: web.Request, caller: Caller) -> web.Response:
+        return web.Response(body=generate_latest(self._registry), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})

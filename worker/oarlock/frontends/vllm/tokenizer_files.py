@@ -1,0 +1,45 @@
+"""The tokenizer's files for a gateway: in a folder for our own, and as a ZIP file for one elsewhere."""
+
+import io
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
+
+from smg_grpc_proto.generated.common_pb2 import GetTokenizerChunk
+
+from oarlock.serving.model import ServedModel
+
+_TEMPLATE = "chat_template.jinja"
+_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json", _TEMPLATE]
+_CHUNK_BYTES = 1 << 20
+
+
+def _texts(model: ServedModel) -> Iterator[tuple[str, str]]:
+    files = {name: model.folder / name for name in _FILES}
+    if model.settings.chat_template:
+        files[_TEMPLATE] = Path(model.settings.chat_template)
+    return ((name, file.read_text(encoding="utf-8-sig")) for name, file in files.items() if file.is_file())
+
+
+def pack_tokenizer(model: ServedModel) -> bytes:
+    with ZipFile(packed := io.BytesIO(), "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, text in _texts(model):
+            archive.writestr(name, text)
+    return packed.getvalue()
+
+
+def write_tokenizer(model: ServedModel, folder: Path) -> None:
+    """With the driver's own tokenizer.json, which understands TextEncoder.as_text."""
+    assert model.encoder
+    for name, text in _texts(model):
+        (folder / name).write_text(text, encoding="utf-8")
+    model.encoder.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+
+
+def archive_chunks(archive: bytes) -> Iterator[Any]:
+    for start in range(0, len(archive), _CHUNK_BYTES):
+        last = start + _CHUNK_BYTES >= len(archive)
+        digest = sha256(archive).hexdigest() if last else ""
+        yield GetTokenizerChunk(data=archive[start : start + _CHUNK_BYTES], sha256=digest)

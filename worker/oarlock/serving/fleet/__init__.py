@@ -1,0 +1,1 @@
+"""The replicas, and which of them runs each request."""

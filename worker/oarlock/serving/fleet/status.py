@@ -1,0 +1,25 @@
+"""The reply to GetStatus."""
+
+from msgspec.structs import asdict
+
+from oarlock.api import generation_pb2 as pb
+from oarlock.core.plan import PAGE_TOKENS
+from oarlock.serving.fleet.fleet import Fleet, Post
+
+
+def describe(fleet: Fleet) -> pb.Status:
+    replicas = [_describe_post(post, up=post.replica in fleet.router.replicas) for post in fleet.posts]
+    return pb.Status(replicas=replicas, waiting_requests=fleet.router.waiting)
+
+
+def _describe_post(post: Post, up: bool) -> pb.ReplicaStatus:
+    status = pb.ReplicaStatus(state="down", restarts=post.restarts, last_failure=post.last_failure)
+    if replica := post.replica:
+        status.state = "serving" if up else "loading"
+        status.ranks.extend(pb.RankStatus(**asdict(rank)) for rank in replica.ranks)
+        if up:
+            status.open_requests, status.used_pages = len(replica.tickets), replica.used_pages
+            status.running_requests = min(replica.running, status.open_requests)  # It hears of a cancel later.
+            status.guesses, status.right_guesses = replica.guesses, replica.right_guesses
+            status.total_pages = replica.ready.kv_tokens // PAGE_TOKENS
+    return status

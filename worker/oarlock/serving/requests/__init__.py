@@ -1,0 +1,1 @@
+"""A call's life: admission, checks, and its outputs as events."""

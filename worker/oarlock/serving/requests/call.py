@@ -1,0 +1,103 @@
+"""One call's requests, from submitting them to the last message."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+
+from grpc import StatusCode
+
+from oarlock.api import generation_pb2 as pb
+from oarlock.api.limits import MAX_REPLY_ENTRIES, MAX_UNREAD_ENTRIES
+from oarlock.core.requests import Output
+from oarlock.serving.errors import CallError
+from oarlock.serving.fleet.router import Router
+from oarlock.serving.fleet.ticket import Ticket
+from oarlock.serving.requests.choice import Choice
+from oarlock.serving.requests.intake import Job
+from oarlock.serving.requests.pacer import Pacer
+from oarlock.serving.text.detokenizer import Detokenizer
+from oarlock.serving.text.tokenizer import TextEncoder
+
+
+class Call:
+    """With a pacer it is a stream; without one it yields each choice whole. Its owner must close it."""
+
+    def __init__(self, job: Job, router: Router, encoder: TextEncoder | None, pacer: Pacer | None) -> None:
+        self._job = job
+        self._router = router
+        self._encoder = encoder
+        self._pacer = pacer
+        self._unread_limit = MAX_UNREAD_ENTRIES if pacer else MAX_REPLY_ENTRIES // len(job.requests)
+        self._choices: list[Choice] = []
+        self._tickets: list[Ticket] = []
+        self._sendable: dict[Choice, None] = {}  # A set that keeps its order.
+        self._wake = asyncio.Event()
+        self._generates = not job.requests[0].score
+        self._begun = False
+        self._error: CallError | None = None
+        self._submit(0)
+
+    async def completions(self) -> AsyncIterator[pb.Completion]:
+        unfinished = len(self._job.requests)
+        while unfinished:
+            await self._wake.wait()
+            self._wake.clear()
+            error = self._error  # Whatever came before it is still sent.
+            for choice in list(self._sendable):
+                del self._sendable[choice]
+                unfinished -= bool(choice.finish)
+                yield choice.take()
+            if error:
+                raise error
+
+    def add(self, index: int, output: Output) -> None:
+        choice = self._choices[index]
+        if output.finish == "non_finite":
+            return self.fail(CallError(StatusCode.INTERNAL, "the model's logits were not finite"))
+        if output.error:
+            code = StatusCode.INVALID_ARGUMENT if output.finish == "refused" else StatusCode.INTERNAL
+            return self.fail(CallError(code, output.error))
+        if choice.unread >= self._unread_limit:
+            excess = "the client has stopped reading" if self._pacer else "the reply is too large for one message"
+            return self.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"{excess}: {choice.unread} entries are unsent"))
+        choice.add(output)
+        if choice.finish:
+            if not index:
+                self._time_tokens()
+            self._router.cancel(self._tickets[index])  # After a stop string it is still running.
+            self._sendable[choice] = None
+            self._wake.set()
+        elif self._pacer and choice not in self._sendable:
+            self._sendable[choice] = None
+            self._pacer.wake_soon(self._wake)
+        if not self._begun:
+            self._begun = True
+            usage = self._job.usage
+            usage.prompt_tokens, usage.cached_tokens = len(self._job.requests[0].token_ids), output.cached_tokens
+            usage.first_token_at = time.monotonic() if self._generates else None
+            self._wake.set()  # The first token waits for no round.
+            for other in range(1, len(self._job.requests)):  # Only now can they find the prompt in the prefix cache.
+                if not self._error:
+                    self._submit(other)
+
+    def fail(self, error: CallError) -> None:
+        self._error = error
+        self._wake.set()
+        self.close()
+
+    def close(self) -> None:
+        while self._tickets:  # They point back here, and a cycle would wait for a full collection.
+            self._router.cancel(ticket := self._tickets.pop())
+            self._job.usage.output_tokens += len(ticket.output_ids) if self._generates else 0
+
+    def _time_tokens(self) -> None:
+        usage, gaps = self._job.usage, len(self._tickets[0].output_ids) - 1
+        if usage.first_token_at is not None and gaps:
+            usage.seconds_between_tokens = (time.monotonic() - usage.first_token_at) / gaps
+
+    def _submit(self, index: int) -> None:
+        request, encoder = self._job.requests[index], self._encoder
+        detokenizer = Detokenizer(encoder.tokenizer, encoder.special_ids, request.token_ids) if encoder else None
+        self._choices.append(Choice(index, len(request.token_ids), detokenizer, self._job.stops))
+        self._tickets.append(ticket := Ticket(request, self, index))
+        self._router.submit(ticket)

@@ -1,0 +1,61 @@
+from oarlock.api import generation_pb2 as pb
+from oarlock.core.requests import Output
+from oarlock.serving.text.detokenizer import Detokenizer
+from oarlock.serving.text.stops import StopFilter
+
+
+class Choice:
+    """Gathers one request's outputs, as text too, until they are taken as one message."""
+
+    def __init__(self, index: int, prompt_tokens: int, detokenizer: Detokenizer | None, stops: list[str]) -> None:
+        self._index = index
+        self._prompt_tokens = prompt_tokens
+        self._cached_tokens = 0
+        self._detokenizer = detokenizer
+        self._stops = StopFilter(stops)
+        self._message = pb.Completion()
+        self._token_ids: list[int] = []
+        self._pieces: list[str] = []
+        self.unread = 0  # In entries, as api.limits counts them.
+        self.finish: str | None = None
+
+    def add(self, output: Output) -> None:
+        self.finish = output.finish
+        self._cached_tokens = self._cached_tokens or output.cached_tokens
+        count = self._add_text(self._detokenizer, output) if self._detokenizer else len(output.token_ids)
+        self._token_ids += output.token_ids[:count]
+        self.unread += count
+        if output.logprobs:
+            self._message.logprobs.extend(output.logprobs[:count])
+        if output.top_logprobs:
+            for top in filter(None, output.top_logprobs[:count]):
+                token_ids, logprobs = zip(*top, strict=True)
+                self._message.top_logprobs.add(token_ids=token_ids, logprobs=logprobs)
+                self.unread += len(top)
+
+    def take(self) -> pb.Completion:
+        message = self._message
+        message.index = self._index
+        message.text = "".join(self._pieces)
+        message.token_ids.extend(self._token_ids)
+        if self.finish:
+            message.finish_reason, message.matched_stop = self.finish, self._stops.stopped
+        message.prompt_tokens = self._prompt_tokens
+        message.cached_tokens = self._cached_tokens
+        self._message, self._token_ids, self._pieces, self.unread = pb.Completion(), [], [], 0
+        return message
+
+    def _add_text(self, detokenizer: Detokenizer, output: Output) -> int:
+        """Returns how many of the tokens count: none do after a stop string."""
+        stops = self._stops
+        shown = output.token_ids[:-1] if output.finish == "stop" else output.token_ids
+        for count, token in enumerate(shown, 1):
+            self._pieces.append(stops.feed(detokenizer.step(token)))
+            if stops.stopped:
+                self.finish = "stop"
+                return count
+        if output.finish:
+            self._pieces += (stops.feed(detokenizer.finish()), stops.held)
+            if stops.stopped:
+                self.finish = "stop"
+        return len(output.token_ids)
