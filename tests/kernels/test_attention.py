@@ -8,7 +8,7 @@ from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import Heads, KvPages, Qkv
 from oarlock.kernels.state import StepShape
-from oarlock.models.layers.attention import rope_angles
+from oarlock.models.layers.rope import rope_angles
 from oarlock.models.sharding import HeadShard
 from oarlock.models.spec import AttentionSpec, RopeSpec
 from tests.kernels.rig import Rig

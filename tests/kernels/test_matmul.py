@@ -10,7 +10,7 @@ from oarlock.kernels.cuda.matmul import launch as products
 from oarlock.kernels.cuda.matmul.gemm_tiling import TILES, MatrixTiling
 from oarlock.kernels.operands import Activations, LoraPool, Matmul, MatmulKernel
 from oarlock.kernels.state import ADAPTER, ID, StepShape
-from oarlock.models.builder import make_norm
+from oarlock.models.layers.loader import make_norm
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.formats.decode_copies import make_copy
 from oarlock.weights.formats.quantized import Code, Fp8Activations, QuantizedWeight

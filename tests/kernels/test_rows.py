@@ -4,7 +4,7 @@ import torch
 from oarlock.kernels.cuda.peers import Peers, inbox_bytes
 from oarlock.kernels.limits import PEER_ALL_REDUCE_TOKENS
 from oarlock.kernels.operands import ResidualUpdate
-from oarlock.models.builder import make_norm
+from oarlock.models.layers.loader import make_norm
 from tests.kernels.rig import Rig
 
 

@@ -3,7 +3,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from oarlock.core.errors import StartupError
-from oarlock.models.sharding import Shard, check_rank_count
+from oarlock.models.checks import check_rank_count
+from oarlock.models.sharding import Shard
 from oarlock.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

@@ -14,8 +14,7 @@ from oarlock.cli.flags import add_settings, read_settings
 from oarlock.engine.preview import choices, empty_decoders, memory_needs
 from oarlock.kernels.cuda.runtime.gpu import H100
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.models.draft import check_draft
-from oarlock.models.sharding import check_rank_count
+from oarlock.models.checks import check_draft, check_rank_count
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate_headers
 

@@ -19,8 +19,7 @@ from oarlock.core.settings import Settings
 from oarlock.core.tasks import race
 from oarlock.frontends.driver import open_driver
 from oarlock.launch.ray.cluster import Cluster, embedded_ray, joined_ray
-from oarlock.models.draft import check_draft
-from oarlock.models.sharding import check_rank_count
+from oarlock.models.checks import check_draft, check_rank_count
 from oarlock.serving.access import Access
 from oarlock.serving.model import ServedModel, read_model
 from oarlock.weights.sources.config import read_spec

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import Heads, Norm
 from oarlock.models.decoder import Decoder
-from oarlock.models.layers.attention import Attention, rope_angles
+from oarlock.models.layers.attention import Attention
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.kv_cache import KvCache
 from oarlock.models.layers.layer_inputs import LayerInputMixer, LayerInputs
+from oarlock.models.layers.loader import make_norm, read_number
 from oarlock.models.layers.mlp import Mlp
 from oarlock.models.layers.parallel import PostNorm
 from oarlock.models.layers.projection import Linear
+from oarlock.models.layers.rope import rope_angles
 from oarlock.models.layers.vocabulary import Embedding, Head
 from oarlock.models.names import EMBEDDING, HEAD
 from oarlock.models.spec import LayerInputSpec, ModelSpec
@@ -39,14 +38,6 @@ def build_decoder(
         context.reserve(region, spec.hidden)
     context.buffers.allocate()
     return decoder
-
-
-def make_norm(gain: Tensor, eps: float) -> Norm:
-    return Norm(gain, eps, max(_number(gain.abs().max()), torch.finfo(torch.float32).eps))
-
-
-def _number(tensor: Tensor) -> float:
-    return 1.0 if tensor.is_meta else float(tensor)
 
 
 def _elements(heads: range, dim: int) -> range:
@@ -85,7 +76,7 @@ class _Builder:
         def norm(name: str) -> Norm:
             return self.norm(f"{prefix}.{name}")
 
-        scale = _number(self._source.vector(f"{prefix}.layer_scalar", 1)) if spec.layer_scalars else 1.0
+        scale = read_number(self._source.vector(f"{prefix}.layer_scalar", 1)) if spec.layer_scalars else 1.0
         mlp_norm, after_attention, after_mlp = norm("post_attention_layernorm"), None, None
         if spec.output_norms:
             after_attention, after_mlp = mlp_norm, norm("post_feedforward_layernorm")

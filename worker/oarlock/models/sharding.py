@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from oarlock.core.arithmetic import ceil_div
-from oarlock.core.errors import StartupError
-from oarlock.models.spec import AttentionSpec, ModelSpec
+from oarlock.models.spec import AttentionSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +42,3 @@ class Shard:
         each, extra = divmod(ceil_div(total, unit), self.ranks)
         start, stop = (min((rank * each + min(rank, extra)) * unit, total) for rank in (self.rank, self.rank + 1))
         return range(start, stop)
-
-
-def check_rank_count(spec: ModelSpec, ranks: int) -> None:
-    heads = min(layer.attention.query_heads for layer in spec.layers)
-    if ranks > heads:
-        raise StartupError(f"--gpus {ranks} exceeds the model's {heads} query heads")
-    narrowest = min(spec.vocab_size, *(layer.mlp.intermediate for layer in spec.layers))
-    if not Shard(ranks - 1, ranks).width(narrowest):
-        raise StartupError(f"--gpus {ranks} is too many for an MLP or vocabulary of width {narrowest}")

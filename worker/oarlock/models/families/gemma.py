@@ -1,20 +1,17 @@
-"""The dense text models of Gemma 3 and Gemma 4."""
+"""What Gemma 3 and Gemma 4 share."""
 
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-from msgspec import UNSET, Struct, UnsetType
-
-from oarlock.core.errors import CheckpointError
 from oarlock.core.settings import Count
-from oarlock.models.families.family import Family, LayerCount, LayerType, Natural
+from oarlock.models.families.family import Family, LayerType
 from oarlock.models.fields import Positive, parse, unsupported
-from oarlock.models.spec import AttentionSpec, DType, LayerInputSpec, MlpSpec, ModelSpec
+from oarlock.models.spec import AttentionSpec, DType, ModelSpec
 
 _RopesByLayerType = dict[LayerType, dict[str, Any] | None]
 
 
-class _Gemma(Family):
+class Gemma(Family):
     activation_key = "hidden_activation"
 
     hidden_size: Count = 2304
@@ -45,130 +42,7 @@ class _Gemma(Family):
         return self.sliding_window
 
 
-class Gemma3(_Gemma):
-    architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
-
-    vocab_size: Count = 262208
-    num_hidden_layers: LayerCount = 26
-    query_pre_attn_scalar: Positive = 256
-    sliding_window_pattern: Count = 6
-    rope_theta: float | None = 1e6
-    rope_local_base_freq: float = 1e4
-    attn_logit_softcapping: float | None = None  # transformers reads it and never applies it.
-
-    def spec(self, dtype: DType, where: str) -> ModelSpec:
-        # Its activations overflow float16, which some quantization tools declare all the same.
-        return replace(super().spec("bfloat16", where), norm_offset=1.0)
-
-    def attention(self, index: int, where: str) -> AttentionSpec:
-        return replace(super().attention(index, where), scale=self.query_pre_attn_scalar**-0.5)
-
-    def slides_by_default(self, index: int) -> bool:
-        return (index + 1) % self.sliding_window_pattern != 0
-
-    def rope_keys(self, layer_type: LayerType, where: str) -> dict[str, Any]:
-        own = _ropes_by_layer_type(self.rope_parameters or {}, where).get(layer_type) or {"rope_type": "default"}
-        if layer_type == "sliding_attention":
-            return self.given("partial_rotary_factor") | {"rope_theta": self.rope_local_base_freq} | own
-        return self.given("partial_rotary_factor", "rope_theta") | own | (self.rope_scaling or {})
-
-
-class MultimodalGemma3(Gemma3):
-    def spec(self, dtype: DType, where: str) -> ModelSpec:
-        return replace(super().spec(dtype, where), logit_softcap=None)  # Only transformers' text-only class caps.
-
-
-class _LayerKeys(Struct, forbid_unknown_fields=True):
-    head_dim: Count | None = None
-    num_key_value_heads: Count | None = None
-
-
-class _Gemma4(_Gemma):
-    vocab_size: Count = 262144
-    num_hidden_layers: LayerCount = 30
-    use_bidirectional_attention: Literal["vision"] | None = None  # Among image tokens only.
-    attention_k_eq_v: bool = False
-    num_kv_shared_layers: Natural = 0
-    use_double_wide_mlp: bool = False
-    per_layer_config: dict[str, _LayerKeys] | UnsetType | None = UNSET
-    # The older way to say per_layer_config.
-    global_head_dim: Count | None = 512
-    num_global_key_value_heads: Count | None = None
-
-    def spec(self, dtype: DType, where: str) -> ModelSpec:
-        return replace(super().spec(dtype, where), layer_scalars=True)
-
-    def attention(self, index: int, where: str) -> AttentionSpec:
-        own = replace(super().attention(index, where), scale=1.0, value_norm=True)
-        if index < self._first_sharing_layer:
-            return replace(own, keys_as_values=self.attention_k_eq_v and self.layer_type(index) == "full_attention")
-        alike = [each for each in range(self._first_sharing_layer) if self.layer_type(each) == self.layer_type(index)]
-        if not alike or self.kv_shape(alike[-1], where) != self.kv_shape(index, where):
-            raise CheckpointError(f"{where}: num_kv_shared_layers leaves layer {index} no like layer to share with")
-        return replace(own, kv_layer=alike[-1])
-
-    def mlp(self, index: int, where: str) -> MlpSpec:
-        doubled = self.use_double_wide_mlp and index >= self._first_sharing_layer
-        return replace(super().mlp(index, where), intermediate=self.intermediate_size * (2 if doubled else 1))
-
-    def kv_shape(self, index: int, where: str) -> tuple[int | None, int | None]:
-        keys = _LayerKeys()
-        if self.per_layer_config is UNSET and self.layer_type(index) == "full_attention":
-            keys = _LayerKeys(self.global_head_dim, self.num_global_key_value_heads if self.attention_k_eq_v else None)
-        for number, given in (self.per_layer_config or {}).items():
-            if not number.isdecimal() or int(number) >= self.num_hidden_layers:
-                raise CheckpointError(f"{where}: per_layer_config names {number!r}, which is not a layer")
-            if int(number) == index:  # Numbers may have leading zeros.
-                keys = given
-        return keys.num_key_value_heads or self.num_key_value_heads, keys.head_dim or self.head_dim
-
-    def slides_by_default(self, index: int) -> bool:
-        return (index + 1) % 6 != 0
-
-    def layer_type(self, index: int) -> LayerType:
-        """transformers gives the last layer full attention, whatever layer_types says."""
-        return "full_attention" if index == self.num_hidden_layers - 1 else super().layer_type(index)
-
-    def rope_keys(self, layer_type: LayerType, where: str) -> dict[str, Any]:
-        default = {
-            "sliding_attention": {"rope_theta": 1e4},
-            "full_attention": {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25},
-        }
-        own = _ropes_by_layer_type(self.rope_scaling or self.rope_parameters or default, where).get(layer_type)
-        if own is None:
-            raise CheckpointError(f"{where}: rope_parameters has nothing for {layer_type}")
-        return self.given("partial_rotary_factor", "rope_theta") | own
-
-    @property
-    def _first_sharing_layer(self) -> int:
-        return self.num_hidden_layers - self.num_kv_shared_layers
-
-
-class Gemma4(_Gemma4):
-    architectures = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
-
-    sliding_window: Count | None = 512
-    hidden_size_per_layer_input: Natural | None = 256
-    vocab_size_per_layer_input: Natural = 262144
-
-    def spec(self, dtype: DType, where: str) -> ModelSpec:
-        spec = super().spec(dtype, where)
-        width, rows = self.hidden_size_per_layer_input, self.vocab_size_per_layer_input
-        if not width:
-            return spec
-        if rows < self.vocab_size:
-            raise CheckpointError(f"{where}: vocab_size_per_layer_input {rows} is below vocab_size {self.vocab_size}")
-        return replace(spec, layer_inputs=LayerInputSpec(width, rows, self.activation(where)))
-
-
-class Gemma4Unified(_Gemma4):
-    architectures = ("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
-
-    max_position_embeddings: Count = 262144
-    sliding_window: Count | None = 1024
-
-
-def _ropes_by_layer_type(parameters: dict[str, Any], where: str) -> _RopesByLayerType:
+def ropes_by_layer_type(parameters: dict[str, Any], where: str) -> _RopesByLayerType:
     if others := parameters.keys() - get_args(LayerType):
         raise unsupported(where, "rope_parameters key", min(others), get_args(LayerType))
     return parse(parameters, _RopesByLayerType, f"{where}: rope_parameters")

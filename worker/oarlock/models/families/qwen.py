@@ -1,13 +1,10 @@
-"""Qwen2 and Qwen3."""
-
-from dataclasses import replace
+"""What the Qwen families share."""
 
 from oarlock.core.settings import Count
 from oarlock.models.families.family import Family, Natural
-from oarlock.models.spec import AttentionSpec
 
 
-class _Qwen(Family):
+class Qwen(Family):
     vocab_size: Count = 151936
     intermediate_size: Count = 22016
     num_key_value_heads: Count | None = 32
@@ -21,21 +18,3 @@ class _Qwen(Family):
 
     def slides_by_default(self, index: int) -> bool:
         return super().slides_by_default(index) and index >= self.max_window_layers
-
-
-class Qwen2(_Qwen):
-    architectures = ("Qwen2ForCausalLM",)
-
-    def attention(self, index: int, where: str) -> AttentionSpec:
-        return replace(super().attention(index, where), bias=True)
-
-
-class Qwen3(_Qwen):
-    architectures = ("Qwen3ForCausalLM",)
-
-    head_dim: Count | None = 128
-    attention_bias: bool = False
-
-    def attention(self, index: int, where: str) -> AttentionSpec:
-        bias = self.attention_bias
-        return replace(super().attention(index, where), bias=bias, output_bias=bias, head_norms=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from oarlock.kernels.buffers import Region
@@ -12,18 +11,6 @@ from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.kv_cache import KvCache
 from oarlock.models.layers.parallel import ColumnParallel, PostNorm, RowParallel, can_join
 from oarlock.models.layers.projection import Linear, Projection
-from oarlock.models.spec import RopeSpec
-
-
-def rope_angles(rope: RopeSpec, positions: int, device: torch.device) -> Tensor:
-    """A row for each position, then again for any long frequencies. Angles are float32, as they were in training."""
-    kinds = [rope.frequencies] if rope.long_frequencies is None else [rope.frequencies, rope.long_frequencies]
-    angles = (torch.arange(positions, device=device)[:, None] * torch.tensor(kinds, device=device)[:, None]).flatten(
-        0, 1
-    )
-    table = torch.tensor([1.0, 0.0], device=device).repeat(len(angles), rope.pairing_dim // 2, 1)
-    table[:, : angles.shape[1]] = torch.stack((angles.cos(), angles.sin()), dim=-1) * rope.magnitude
-    return table
 
 
 class Attention:

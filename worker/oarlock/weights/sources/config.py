@@ -10,10 +10,13 @@ from msgspec import Struct
 from oarlock.core.errors import CheckpointError
 from oarlock.core.files import read_json
 from oarlock.models.families.family import Family
-from oarlock.models.families.gemma import Gemma3, Gemma4, Gemma4Unified, MultimodalGemma3
-from oarlock.models.families.llama import Llama, Mistral
-from oarlock.models.families.phi import Phi3
-from oarlock.models.families.qwen import Qwen2, Qwen3
+from oarlock.models.families.gemma3 import Gemma3, MultimodalGemma3
+from oarlock.models.families.gemma4 import Gemma4, Gemma4Unified
+from oarlock.models.families.llama import Llama
+from oarlock.models.families.mistral import Mistral
+from oarlock.models.families.phi3 import Phi3
+from oarlock.models.families.qwen2 import Qwen2
+from oarlock.models.families.qwen3 import Qwen3
 from oarlock.models.fields import parse, refuse_features, unsupported
 from oarlock.models.names import EMBEDDING, HEAD, module_names, stored_module
 from oarlock.models.spec import DType, ModelSpec
