@@ -26,8 +26,8 @@ async def try_placements(cluster):
                 await ranks.place(with_all_replicas=True)
             except StartupError as error:
                 return str(error)
-            seats = [await actor.seat.remote() for actor in ranks._actors]
-            assert ranks.devices == [f"cuda:{seat.gpu}" for seat in seats]
+            placements = [await actor.placement.remote() for actor in ranks._actors]
+            assert ranks.devices == [f"cuda:{placement.gpu}" for placement in placements]
             return ranks.devices
 
     seen = {"all": await place(gpus=3), "too many": await place(gpus=4), "shared": await place(gpus=2, share_gpu=True)}

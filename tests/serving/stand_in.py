@@ -61,7 +61,7 @@ class StandIn(threading.Thread):
         self.control = Channel.connect(control_address, secret, receives=ToControl)
         self.script, self.capacity, self.step_seconds, self.burst = script, capacity, step_seconds, burst
         self.requests, self.cancelled, self.open, self.adapters = [], [], {}, {}
-        self.alive, self.pulsing, self.stepping, self.progress = True, True, True, 0
+        self.alive, self.heartbeating, self.stepping, self.progress = True, True, True, 0
 
     def run(self):
         threading.Thread(target=self.answer_control, daemon=True).start()
@@ -88,7 +88,7 @@ class StandIn(threading.Thread):
         weights = b""
         with suppress(ChannelClosed), closing(self.control):
             while self.alive:
-                if self.pulsing:
+                if self.heartbeating:
                     self.control.send(Heartbeat(RankStatus(0, "here", 7, "cuda:0", 10**9, 8 * 10**9), self.progress))
                 for message in self.control.receive(wait=False):
                     if isinstance(message, AdapterPiece):
@@ -135,14 +135,14 @@ class StandIn(threading.Thread):
 async def driver_before(model, start):
     """An open driver. `await start(addresses)` starts a stand-in, at first and whenever one is lost."""
 
-    async def supervise(post):
+    async def supervise(slot):
         while True:
             with closing(Replica(model.settings, LOOPBACK)) as replica, suppress(ChannelClosed, Hang):
                 await start((replica.address, replica.control_address, replica.secret))
-                await driver.fleet.keep(post, replica, lambda progress: None)
+                await driver.fleet.keep(slot, replica, lambda progress: None)
 
     async with open_driver(model) as driver:
-        supervisors = asyncio.gather(*map(supervise, driver.fleet.posts))
+        supervisors = asyncio.gather(*map(supervise, driver.fleet.replica_slots))
         try:
             await driver.fleet.open()
             yield driver

@@ -16,7 +16,7 @@ from oarlock.api.generation_pb2_grpc import GenerationStub
 from oarlock.core.errors import StartupError
 from oarlock.frontends.driver import open_driver
 from oarlock.serving.fleet.fleet import SERVICE_NAME
-from oarlock.serving.requests import call, gate
+from oarlock.serving.requests import admission, generation
 from tests.serving.expect import eventually, health, status
 from tests.serving.stand_in import silent
 from tests.serving.toy import VOCAB_SIZE, toy_model
@@ -112,7 +112,7 @@ def test_large_messages_work_up_to_the_limit(drive, monkeypatch):
     with drive(context=tokens + 1, burst=10_000, step_seconds=0) as (client, _):
         assert client.generate(token_ids=[200] * tokens, max_tokens=1).prompt_tokens == tokens
         assert len(client.score(token_ids=[200] * 900_000).logprobs) == 900_000 - 1  # Six bytes each.
-        monkeypatch.setattr(call, "MAX_REPLY_ENTRIES", 10_000)
+        monkeypatch.setattr(generation, "MAX_REPLY_ENTRIES", 10_000)
         with status("RESOURCE_EXHAUSTED", "too large"):
             client.generate("a")
         with grpc.insecure_channel(client.address) as unlimited, status("RESOURCE_EXHAUSTED"):
@@ -123,13 +123,13 @@ def test_others_are_served_while_a_huge_prompt_is_tokenized(drive):
     with drive(context=10**5) as (client, _), ThreadPoolExecutor() as threads:
         stream = client.stream("a")
         huge = threads.submit(client.generate, "Hello world " * 420_000)
-        rounds = 0
+        served = 0
         while not huge.done():
             assert health(client.address) == "SERVING"
             assert next(stream).text
             assert client.generate("Hello", max_tokens=1).text == "a"
-            rounds += 1
-        assert rounds > 10
+            served += 1
+        assert served > 10
         with status("INVALID_ARGUMENT", "context"):
             huge.result()
 
@@ -148,7 +148,7 @@ def test_a_burst_of_calls_is_served(drive, background):
 
 
 def test_calls_past_the_limit_are_refused(drive, monkeypatch):
-    monkeypatch.setattr(gate, "MAX_OPEN_CALLS", 1)
+    monkeypatch.setattr(admission, "MAX_OPEN_CALLS", 1)
     with drive(context=10**6) as (client, replica):
         stream = client.stream("a")
         next(stream)

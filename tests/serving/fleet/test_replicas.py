@@ -100,10 +100,10 @@ def test_with_no_replica_up_health_says_so_and_calls_wait(drive_crew):
         assert health(client.address) == "SERVING" and len(crew[1].requests) == 1
 
 
-@pytest.mark.parametrize("symptom", ["pulsing", "stepping"])
+@pytest.mark.parametrize("symptom", ["heartbeating", "stepping"])
 def test_a_hung_replica_is_replaced_and_an_idle_one_is_not(drive_crew, symptom):
     with drive_crew(counting, settings=TWO | {"hang_seconds": 1}) as (client, crew):
-        stream = client.stream(token_ids=[5], max_tokens=2000 if symptom == "pulsing" else 500)
+        stream = client.stream(token_ids=[5], max_tokens=2000 if symptom == "heartbeating" else 500)
         tokens = next(stream).token_ids
         setattr(busy(crew), symptom, False)
         tokens += tokens_of(stream)
@@ -112,17 +112,17 @@ def test_a_hung_replica_is_replaced_and_an_idle_one_is_not(drive_crew, symptom):
 
 
 def test_slow_work_is_no_hang_and_silence_names_its_rank():
-    def pulse(rank, progress):
+    def heartbeat(rank, progress):
         return Heartbeat(RankStatus(rank, "host", 1, "cpu"), progress)
 
     watchdog = Watchdog(ranks=2, step_tokens=8192)
     for tick in range(100):
-        watchdog.hear(pulse(0, 0))
-        watchdog.hear(pulse(1, tick // 32))
+        watchdog.hear(heartbeat(0, 0))
+        watchdog.hear(heartbeat(1, tick // 32))
         watchdog.tick(1, limit=8, has_work=True)
     with pytest.raises(Hang, match="rank 1 hung"):
         for tick in range(9):
-            watchdog.hear(pulse(0, tick))
+            watchdog.hear(heartbeat(0, tick))
             watchdog.tick(1, limit=8, has_work=False)
 
 

@@ -17,7 +17,7 @@ from oarlock.frontends.listening import bind_grpc
 from oarlock.serving.errors import CallError
 from oarlock.serving.fleet.fleet import SERVICE_NAME, Fleet
 from oarlock.serving.model import ServedModel
-from oarlock.serving.requests.gate import Gate
+from oarlock.serving.requests.admission import Gate
 from oarlock.serving.requests.intake import Intake
 
 log = logging.getLogger(__name__)

@@ -104,7 +104,7 @@ async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.E
         await driver.drain(model.settings.drain_seconds)
 
     async with open_driver(model) as driver:
-        supervisors = (supervise(post, driver.fleet, model, cluster) for post in driver.fleet.posts)
+        supervisors = (supervise(slot, driver.fleet, model, cluster) for slot in driver.fleet.replica_slots)
         await race(use_when_ready(), drain_when_told(), *supervisors)
 
 

@@ -1,4 +1,4 @@
-"""Keeps a group of ranks at one post, and replaces it whenever it fails."""
+"""Keeps a group of ranks in one replica slot, and replaces it whenever it fails."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ from oarlock.core.tasks import race
 from oarlock.launch.progress import ProgressBars
 from oarlock.launch.ray.cluster import Cluster
 from oarlock.launch.ray.group import RankGroup
-from oarlock.serving.fleet.fleet import Fleet, Post
+from oarlock.serving.fleet.fleet import Fleet, ReplicaSlot
 from oarlock.serving.fleet.replica import Replica
 from oarlock.serving.fleet.watchdog import Hang
 from oarlock.serving.model import ServedModel
@@ -22,36 +22,36 @@ _FAILED_LOADS_TO_GIVE_UP = 3
 _LONGEST_PAUSE_SECONDS = 30
 
 
-async def supervise(post: Post, fleet: Fleet, model: ServedModel, cluster: Cluster) -> NoReturn:
+async def supervise(slot: ReplicaSlot, fleet: Fleet, model: ServedModel, cluster: Cluster) -> NoReturn:
     """Raises for any failure before the server has opened, and later when no replica can be rebuilt."""
     while True:
-        earlier = post.ready
+        earlier = slot.ready
         async with RankGroup(model.settings, cluster) as ranks:
             try:
-                cause = await _run(ranks, post, fleet, model, cluster)
+                cause = await _run(ranks, slot, fleet, model, cluster)
             except StartupError as error:
                 cause = str(error)
             if not fleet.opened:
                 raise OarlockError(cause)
             first_line, *details = cause.splitlines()
-            post.restarts, post.last_failure = post.restarts + 1, " ".join([first_line, *details[-1:]])
-            post.failed_loads += post.ready is earlier
-            if all(each.failed_loads >= _FAILED_LOADS_TO_GIVE_UP for each in fleet.posts):
+            slot.restarts, slot.last_failure = slot.restarts + 1, " ".join([first_line, *details[-1:]])
+            slot.failed_loads += slot.ready is earlier
+            if all(each.failed_loads >= _FAILED_LOADS_TO_GIVE_UP for each in fleet.replica_slots):
                 raise OarlockError(f"no replica could be rebuilt: {cause}")
-            log.warning("Rebuilding replica %d: %s", post.index, cause)
-        await asyncio.sleep(min(post.failed_loads**2, _LONGEST_PAUSE_SECONDS))
+            log.warning("Rebuilding replica %d: %s", slot.index, cause)
+        await asyncio.sleep(min(slot.failed_loads**2, _LONGEST_PAUSE_SECONDS))
 
 
-async def _run(ranks: RankGroup, post: Post, fleet: Fleet, model: ServedModel, cluster: Cluster) -> str:
+async def _run(ranks: RankGroup, slot: ReplicaSlot, fleet: Fleet, model: ServedModel, cluster: Cluster) -> str:
     """Returns why the group stopped."""
     await ranks.place(with_all_replicas=not fleet.opened)
     log.info("Loading %s on %s", model.settings.model, ", ".join(ranks.devices))
     cause = "a rank closed its channel to the driver"
-    shown = post.index == 0 and not fleet.opened and model.settings.log_format == "text"
+    shown = slot.index == 0 and not fleet.opened and model.settings.log_format == "text"
     with closing(Replica(model.settings, cluster.host)) as replica, closing(ProgressBars(shown)) as bars:
         await ranks.start(model, replica)
         try:
-            await race(fleet.keep(post, replica, bars.show), ranks.wait_for_an_end())
+            await race(fleet.keep(slot, replica, bars.show), ranks.wait_for_an_end())
         except Hang as hang:
             return str(hang)
         except ChannelClosed as error:

@@ -7,7 +7,7 @@ from oarlock.core.errors import StartupError
 from oarlock.core.settings import Settings
 from oarlock.models.spec import ModelSpec
 from oarlock.serving.access import Access
-from oarlock.serving.requests.defaults import Defaults, read_defaults
+from oarlock.serving.checkpoint import Defaults, read_defaults
 from oarlock.serving.text.tokenizer import TextEncoder
 
 

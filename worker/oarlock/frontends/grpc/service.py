@@ -13,11 +13,11 @@ from oarlock.serving.errors import CallError
 from oarlock.serving.fleet.fleet import Fleet
 from oarlock.serving.fleet.status import describe
 from oarlock.serving.model import ServedModel
-from oarlock.serving.requests.call import Call
-from oarlock.serving.requests.gate import Gate
+from oarlock.serving.requests.admission import Gate
+from oarlock.serving.requests.generation import Call
 from oarlock.serving.requests.intake import Intake
 from oarlock.serving.requests.pacer import Pacer
-from oarlock.serving.requests.visit import Visit
+from oarlock.serving.requests.visit import CallContext
 
 
 def places(choices: int) -> int:
@@ -35,7 +35,7 @@ class GenerationService:
         self._pacer = Pacer()
         self._gate = gate
 
-    async def start(self, request: pb.GenerateRequest, visit: Visit, streamed: bool) -> Call:
+    async def start(self, request: pb.GenerateRequest, visit: CallContext, streamed: bool) -> Call:
         job = await self._intake.generation(request, visit)
         return Call(job, self._fleet.router, self._model.encoder, self._pacer if streamed else None)
 

@@ -19,9 +19,9 @@ from oarlock.serving.access import Caller
 from oarlock.serving.errors import CallError, InvalidArgument
 from oarlock.serving.fleet.fleet import Fleet
 from oarlock.serving.model import ServedModel
-from oarlock.serving.requests.call import Call
+from oarlock.serving.requests.admission import Gate, refuse
 from oarlock.serving.requests.constraints import given_kinds
-from oarlock.serving.requests.gate import Gate, refuse
+from oarlock.serving.requests.generation import Call
 
 _SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 SERVICE_NAME: str = _SERVICE.full_name
@@ -95,7 +95,7 @@ class VllmService:
         async with self._gate.admit(context, "vllm.GetServerInfo", caller=self._known_caller):
             settings = self._model.settings
             return vllm.GetServerInfoResponse(
-                active_requests=sum(len(replica.tickets) for replica in self._fleet.router.replicas),
+                active_requests=sum(len(replica.requests) for replica in self._fleet.router.replicas),
                 uptime_seconds=time.monotonic() - self._began,
                 server_type="oarlock",
                 block_size=PAGE_TOKENS,

@@ -16,7 +16,7 @@ from oarlock.launch.failure import Evidence, Failure, raised
 from oarlock.launch.transport import transport_environment
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     """Where Ray has put an actor."""
 
     host: str  # Its node's address in the cluster.
@@ -24,12 +24,12 @@ class Seat(NamedTuple):
 
 
 class Rank:
-    def seat(self) -> Seat:
+    def placement(self) -> Placement:
         gpu = None
         for name in ray.get_gpu_ids():  # Ray names a GPU as CUDA_VISIBLE_DEVICES does.
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = visible.split(",").index(str(name)) if visible else int(name)
-        return Seat(ray.util.get_node_ip_address(), gpu)
+        return Placement(ray.util.get_node_ip_address(), gpu)
 
     def bind_store(self, host: str) -> StoreSocket:
         """Left to itself, torch's store would listen on every interface."""

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from oarlock.core.errors import StartupError
 from oarlock.core.settings import LOOPBACK, RankConfig, Settings
 from oarlock.launch.failure import Evidence, Failure
-from oarlock.launch.ray.actor import Rank, Seat
+from oarlock.launch.ray.actor import Placement, Rank
 from oarlock.launch.ray.cluster import Cluster
 from oarlock.launch.ray.placement import check_cluster_has, reserve
 from oarlock.serving.fleet.replica import Replica
@@ -35,12 +35,12 @@ class RankGroup:
         self._cluster = cluster
         self._reservation = AsyncExitStack()
         self._actors: list[Any] = []  # This and the next two are by rank.
-        self._seats: list[Seat] = []
+        self._placements: list[Placement] = []
         self._runs: list[asyncio.Task[Failure | None]] = []
 
     @property
     def devices(self) -> list[str]:
-        return ["cpu" if seat.gpu is None else f"cuda:{seat.gpu}" for seat in self._seats]
+        return ["cpu" if placement.gpu is None else f"cuda:{placement.gpu}" for placement in self._placements]
 
     async def place(self, with_all_replicas: bool = False) -> None:
         """`with_all_replicas` refuses a cluster that has room for this replica but not for the others."""
@@ -51,7 +51,7 @@ class RankGroup:
         bundle, bundles = (_SHARED_GPU, 1) if shared else (share, ranks)
         if with_all_replicas:
             check_cluster_has(resource, bundle, bundles * self._settings.replicas)
-        placement = await self._reservation.enter_async_context(reserve(resource, bundle, bundles))
+        group = await self._reservation.enter_async_context(reserve(resource, bundle, bundles))
         actor_class = ray.remote(Rank)
         for rank in range(ranks):
             self._actors.append(
@@ -59,16 +59,21 @@ class RankGroup:
                     num_cpus=0 if on_gpu else share,
                     num_gpus=share if on_gpu else 0,
                     max_restarts=0,  # A restarted rank cannot rejoin the others.
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(placement, rank % bundles),
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank % bundles),
                 ).remote()
             )
-        seats = await _answer(asyncio.gather(*(actor.seat.remote() for actor in self._actors)))
+        placements = await _answer(asyncio.gather(*(actor.placement.remote() for actor in self._actors)))
         # Bundles are not in the order of their GPUs. Rank 0 talks to the driver, so the driver's host comes first.
-        order = sorted(range(ranks), key=lambda index: (seats[index].host != self._cluster.host, seats[index]))
-        self._actors, self._seats = [self._actors[index] for index in order], [seats[index] for index in order]
+        order = sorted(
+            range(ranks), key=lambda index: (placements[index].host != self._cluster.host, placements[index])
+        )
+        self._actors, self._placements = (
+            [self._actors[index] for index in order],
+            [placements[index] for index in order],
+        )
 
     async def start(self, model: ServedModel, replica: Replica) -> None:
-        hosts, scratch = [seat.host for seat in self._seats], self._cluster.scratch
+        hosts, scratch = [placement.host for placement in self._placements], self._cluster.scratch
         leader_host = hosts[0] if len(set(hosts)) > 1 else LOOPBACK
         store_socket = None
         if not scratch and len(hosts) > 1:

@@ -26,7 +26,7 @@ _FIRST_LOAD_PATIENCE, _RELOAD_PATIENCE = 20, 3
 
 
 @dataclass(slots=True)
-class Post:
+class ReplicaSlot:
     """One of --replicas, which one group of ranks after another fills."""
 
     index: int
@@ -39,7 +39,7 @@ class Post:
 
 class Fleet:
     def __init__(self, settings: Settings) -> None:
-        self.posts = [Post(index) for index in range(settings.replicas)]
+        self.replica_slots = [ReplicaSlot(index) for index in range(settings.replicas)]
         self.router = Router()
         self.adapters = Adapters(self.router)
         self.health = health.aio.HealthServicer()
@@ -56,7 +56,7 @@ class Fleet:
         """What the smallest replica can hold. Calls are taken while every replica is being rebuilt, and wait."""
         if self._refusal:
             raise CallError(StatusCode.UNAVAILABLE, self._refusal)
-        return min((post.ready for post in self.posts if post.ready), key=lambda ready: ready.max_context)
+        return min((slot.ready for slot in self.replica_slots if slot.ready), key=lambda ready: ready.max_context)
 
     async def open(self) -> None:
         """Waits for every replica, loads the adapters of --lora, and starts to take calls."""
@@ -73,23 +73,23 @@ class Fleet:
         self._refusal = "the server is stopping"
         await self.report_health()
 
-    async def keep(self, post: Post, replica: Replica, on_progress: Callable[[Progress], None]) -> NoReturn:
+    async def keep(self, slot: ReplicaSlot, replica: Replica, on_progress: Callable[[Progress], None]) -> NoReturn:
         """Serves from the replica once it is ready. When it is lost, moves its requests and raises the cause."""
 
         async def serve() -> NoReturn:
             await replica.connect(on_progress)
             await self.adapters.add_replica(replica)
-            post.ready, post.failed_loads = replica.ready, 0
-            if all(each.ready for each in self.posts):
+            slot.ready, slot.failed_loads = replica.ready, 0
+            if all(each.ready for each in self.replica_slots):
                 self._all_up.set()
             await self.report_health()
             await replica.relay(self.router.dispatch)
 
-        post.replica = replica
+        slot.replica = replica
         try:
             await race(replica.watch(_RELOAD_PATIENCE if self.opened else _FIRST_LOAD_PATIENCE), serve())
         finally:
-            post.replica = None
+            slot.replica = None
             replica.close()
             self.router.remove(replica)
             await self.report_health()

@@ -1,4 +1,4 @@
-"""The driver's guess at what a replica's prefix cache holds. A wrong guess costs only time."""
+"""The driver's estimate of what a replica's prefix cache holds. A wrong one costs only time."""
 
 from collections import OrderedDict
 from itertools import accumulate, takewhile

@@ -28,7 +28,7 @@ from oarlock.core.messages import (
 from oarlock.core.settings import Settings
 from oarlock.core.tasks import race
 from oarlock.serving.errors import CallError
-from oarlock.serving.fleet.ticket import Ticket
+from oarlock.serving.fleet.ticket import TrackedRequest
 from oarlock.serving.fleet.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ class Replica:
         self.secret = secrets.token_bytes(32)
         self._listener, self._control_listener = AsyncListener(self.secret, host), AsyncListener(self.secret, host)
         self.address, self.control_address = self._listener.address, self._control_listener.address
-        self.tickets: dict[int, Ticket] = {}
-        self.used_pages = self.guesses = self.right_guesses = self.running = 0
+        self.requests: dict[int, TrackedRequest] = {}
+        self.used_pages = self.draft_tokens = self.accepted_tokens = self.running = 0
         self._settings = settings
         self._channel: AsyncChannel | None = None
         self._controls: list[AsyncChannel] = []
@@ -55,7 +55,7 @@ class Replica:
 
     @property
     def ranks(self) -> list[RankStatus]:
-        return [pulse.status for _, pulse in sorted(self._watchdog.pulses.items())]
+        return [heartbeat.status for _, heartbeat in sorted(self._watchdog.heartbeats.items())]
 
     async def watch(self, loading_patience: float) -> NoReturn:
         """Raises Hang too. While it loads, a rank may be silent for `loading_patience` times as long."""
@@ -64,7 +64,7 @@ class Replica:
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
                 limit = self._settings.hang_seconds * (1 if self._loaded else loading_patience)
-                self._watchdog.tick(HEARTBEAT_SECONDS, limit, has_work=bool(self.tickets))
+                self._watchdog.tick(HEARTBEAT_SECONDS, limit, has_work=bool(self.requests))
 
         await race(tick(), *(self._listen_to_a_rank() for _ in range(self._settings.gpus)))
 
@@ -103,23 +103,23 @@ class Replica:
         assert self._channel
         self._channel.send(message)
 
-    def submit(self, ticket: Ticket, request_id: int) -> None:
-        request = ticket.request
+    def submit(self, tracked: TrackedRequest, request_id: int) -> None:
+        request = tracked.request
         # A rebuilt replica may have found a little less memory than the one that the request was checked against.
         room = self.ready.max_context - len(request.token_ids)
-        if room < (0 if request.score else len(ticket.output_ids) + 1):
+        if room < (0 if request.score else len(tracked.output_ids) + 1):
             message = f"the KV pool now holds only {self.ready.max_context} tokens"
-            return ticket.recipient.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, message))
-        ticket.id = request_id
-        self.tickets[ticket.id] = ticket
+            return tracked.recipient.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, message))
+        tracked.id = request_id
+        self.requests[tracked.id] = tracked
         self.send(
-            replace(request, id=ticket.id, output_ids=ticket.output_ids, max_tokens=min(request.max_tokens, room))
+            replace(request, id=tracked.id, output_ids=tracked.output_ids, max_tokens=min(request.max_tokens, room))
         )
 
-    def cancel(self, ticket: Ticket) -> None:
+    def cancel(self, tracked: TrackedRequest) -> None:
         """Does nothing for a request that is not running here."""
-        if self.tickets.pop(ticket.id, None):
-            self.send(Cancel(ticket.id))
+        if self.requests.pop(tracked.id, None):
+            self.send(Cancel(tracked.id))
 
     def close(self) -> None:
         """The ranks return when they see their channels close."""
@@ -141,19 +141,19 @@ class Replica:
                     self._answers.put_nowait(message)
 
     def _deliver(self, message: Outputs) -> None:
-        self.used_pages, self.guesses, self.right_guesses = (
+        self.used_pages, self.draft_tokens, self.accepted_tokens = (
             message.used_pages,
             message.draft_tokens,
             message.accepted_tokens,
         )
         self.running = message.running
-        tickets = self.tickets
+        requests = self.requests
         for output in message.outputs:
-            if ticket := tickets.pop(output.id, None) if output.finish else tickets.get(output.id):
-                ticket.output_ids += output.token_ids
+            if tracked := requests.pop(output.id, None) if output.finish else requests.get(output.id):
+                tracked.output_ids += output.token_ids
                 try:
-                    ticket.recipient.add(ticket.index, output)
+                    tracked.recipient.add(tracked.index, output)
                 except Exception:  # One call's trouble must not end the relay for all.
                     log.exception("Could not handle the output of request %d", output.id)
                     error = CallError(StatusCode.INTERNAL, "the server could not handle the model's output")
-                    ticket.recipient.fail(error)
+                    tracked.recipient.fail(error)

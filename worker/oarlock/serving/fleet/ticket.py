@@ -14,7 +14,7 @@ class Recipient(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class TrackedRequest:
     request: Request
     recipient: Recipient
     index: int  # Among the recipient's requests.

@@ -1,4 +1,4 @@
-"""Tells a hung replica from a slow one, by its ranks' pulses."""
+"""Tells a hung replica from a slow one, by its ranks' heartbeats."""
 
 from oarlock.core.messages import Heartbeat
 
@@ -14,15 +14,15 @@ class Watchdog:
 
     def __init__(self, ranks: int, step_tokens: int) -> None:
         self._step_patience = max(step_tokens / _USUAL_STEP_TOKENS, 1)
-        self.pulses: dict[int, Heartbeat] = {}  # Each rank's latest.
+        self.heartbeats: dict[int, Heartbeat] = {}  # Each rank's latest.
         self._silent_seconds = [0.0] * ranks
         self._still_seconds = 0.0
 
-    def hear(self, pulse: Heartbeat) -> None:
-        rank = pulse.status.rank
-        if rank not in self.pulses or self.pulses[rank].progress != pulse.progress:
+    def hear(self, heartbeat: Heartbeat) -> None:
+        rank = heartbeat.status.rank
+        if rank not in self.heartbeats or self.heartbeats[rank].progress != heartbeat.progress:
             self._still_seconds = 0
-        self.pulses[rank] = pulse
+        self.heartbeats[rank] = heartbeat
         self._silent_seconds[rank] = 0
 
     def tick(self, seconds: float, limit: float, has_work: bool) -> None:

@@ -25,7 +25,7 @@ from oarlock.serving.requests.checks import (
     check_token_ids,
 )
 from oarlock.serving.requests.constraints import read_constraint
-from oarlock.serving.requests.visit import Usage, Visit
+from oarlock.serving.requests.visit import CallContext, Usage
 
 _LONG_TEXT_CHARACTERS = 100_000
 _Prompted = pb.GenerateRequest | pb.ScoreRequest
@@ -45,7 +45,7 @@ class Intake:
         self._short_texts = ThreadPoolExecutor(2, "tokenize")
         self._long_texts = ThreadPoolExecutor(1, "tokenize-long")
 
-    async def generation(self, message: pb.GenerateRequest, visit: Visit) -> Job:
+    async def generation(self, message: pb.GenerateRequest, visit: CallContext) -> Job:
         model, capacity = self._model, visit.capacity
         choices = check_range("n", message.n, 1, limits.MAX_CHOICES) if message.HasField("n") else 1
         if message.HasField("max_tokens") and message.max_tokens < 1:
@@ -71,7 +71,7 @@ class Intake:
         default_stops = [] if constraint else model.defaults.stops  # They would cut a valid output short.
         return Job(requests, message.stop[:] or default_stops, visit.usage)
 
-    async def scoring(self, message: pb.ScoreRequest, visit: Visit) -> Job:
+    async def scoring(self, message: pb.ScoreRequest, visit: CallContext) -> Job:
         sampling = Sampling(logprobs=self._logprobs(message) or 0)
         token_ids = await self._token_ids(message, 0, visit.capacity)
         return Job([replace(_request(message, visit, token_ids), sampling=sampling, score=True)], [], visit.usage)
@@ -136,7 +136,7 @@ class Intake:
         return await asyncio.get_running_loop().run_in_executor(threads, encode)
 
 
-def _request(message: _Prompted, visit: Visit, token_ids: list[int]) -> Request:
+def _request(message: _Prompted, visit: CallContext, token_ids: list[int]) -> Request:
     return Request(
         id=0,
         token_ids=token_ids,

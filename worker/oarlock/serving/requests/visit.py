@@ -15,7 +15,7 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class CallContext:
     caller: Caller
     capacity: int  # The longest sequence that a replica can hold.
     adapter: int | None

@@ -18,7 +18,7 @@ from oarlock.serving.errors import CallError
 from oarlock.serving.fleet.fleet import Fleet
 from oarlock.serving.requests.checks import check_id
 from oarlock.serving.requests.quota import Quota
-from oarlock.serving.requests.visit import Usage, Visit
+from oarlock.serving.requests.visit import CallContext, Usage
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Gate:
         adapter: str = "",
         request_id: str = "",
         caller: Caller | None = None,
-    ) -> AsyncIterator[Visit]:
+    ) -> AsyncIterator[CallContext]:
         """Holds room for `requests`, and turns a CallError into the call's status. Give `caller` if already known."""
         began, usage, code = time.monotonic(), Usage(), StatusCode.UNKNOWN
         self.open_calls += 1
@@ -67,7 +67,7 @@ class Gate:
             self._quota.take(caller.client, requests)
             try:
                 with self._fleet.adapters.use(adapter) as adapter_id:
-                    yield Visit(caller, capacity, adapter_id, due, usage)
+                    yield CallContext(caller, capacity, adapter_id, due, usage)
             finally:
                 self._quota.give_back(caller.client, requests)
             code = StatusCode.OK

@@ -2,7 +2,7 @@ import pytest
 
 from oarlock.core.errors import CheckpointError
 from oarlock.core.requests import Sampling
-from oarlock.serving.requests.defaults import read_defaults
+from oarlock.serving.checkpoint import read_defaults
 from tests.serving.toy import write_toy
 
 

@@ -11,7 +11,7 @@ from oarlock.api.limits import MAX_REPLY_ENTRIES, MAX_UNREAD_ENTRIES
 from oarlock.core.requests import Output
 from oarlock.serving.errors import CallError
 from oarlock.serving.fleet.router import Router
-from oarlock.serving.fleet.ticket import Ticket
+from oarlock.serving.fleet.ticket import TrackedRequest
 from oarlock.serving.requests.choice import Choice
 from oarlock.serving.requests.intake import Job
 from oarlock.serving.requests.pacer import Pacer
@@ -29,7 +29,7 @@ class Call:
         self._pacer = pacer
         self._unread_limit = MAX_UNREAD_ENTRIES if pacer else MAX_REPLY_ENTRIES // len(job.requests)
         self._choices: list[Choice] = []
-        self._tickets: list[Ticket] = []
+        self._requests: list[TrackedRequest] = []
         self._sendable: dict[Choice, None] = {}  # A set that keeps its order.
         self._wake = asyncio.Event()
         self._generates = not job.requests[0].score
@@ -64,7 +64,7 @@ class Call:
         if choice.finish:
             if not index:
                 self._time_tokens()
-            self._router.cancel(self._tickets[index])  # After a stop string it is still running.
+            self._router.cancel(self._requests[index])  # After a stop string it is still running.
             self._sendable[choice] = None
             self._wake.set()
         elif self._pacer and choice not in self._sendable:
@@ -75,7 +75,7 @@ class Call:
             usage = self._job.usage
             usage.prompt_tokens, usage.cached_tokens = len(self._job.requests[0].token_ids), output.cached_tokens
             usage.first_token_at = time.monotonic() if self._generates else None
-            self._wake.set()  # The first token waits for no round.
+            self._wake.set()  # The first token waits for no flush.
             for other in range(1, len(self._job.requests)):  # Only now can they find the prompt in the prefix cache.
                 if not self._error:
                     self._submit(other)
@@ -86,12 +86,12 @@ class Call:
         self.close()
 
     def close(self) -> None:
-        while self._tickets:  # They point back here, and a cycle would wait for a full collection.
-            self._router.cancel(ticket := self._tickets.pop())
-            self._job.usage.output_tokens += len(ticket.output_ids) if self._generates else 0
+        while self._requests:  # They point back here, and a cycle would wait for a full collection.
+            self._router.cancel(tracked := self._requests.pop())
+            self._job.usage.output_tokens += len(tracked.output_ids) if self._generates else 0
 
     def _time_tokens(self) -> None:
-        usage, gaps = self._job.usage, len(self._tickets[0].output_ids) - 1
+        usage, gaps = self._job.usage, len(self._requests[0].output_ids) - 1
         if usage.first_token_at is not None and gaps:
             usage.seconds_between_tokens = (time.monotonic() - usage.first_token_at) / gaps
 
@@ -99,5 +99,5 @@ class Call:
         request, encoder = self._job.requests[index], self._encoder
         detokenizer = Detokenizer(encoder.tokenizer, encoder.special_ids, request.token_ids) if encoder else None
         self._choices.append(Choice(index, len(request.token_ids), detokenizer, self._job.stops))
-        self._tickets.append(ticket := Ticket(request, self, index))
-        self._router.submit(ticket)
+        self._requests.append(tracked := TrackedRequest(request, self, index))
+        self._router.submit(tracked)
