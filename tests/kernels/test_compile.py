@@ -8,7 +8,7 @@ import torch
 from oarlock.bench.shapes import SHAPES
 from oarlock.core.settings import Settings
 from oarlock.engine.preview import empty_decoders
-from oarlock.kernels.cuda.runtime.compiler import SOURCES, Compiler
+from oarlock.kernels.cuda.runtime.compiler import KERNELS, Compiler
 from oarlock.kernels.cuda.runtime.gpu import H100, Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.state import Purpose, StepShape
@@ -66,9 +66,9 @@ def test_every_kernel_compiles(name, every_variant, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", lambda *_, **__: None)  # It takes no meta tensors.
     gpu = GPUS[name]
     variants = launched_variants(gpu, tmp_path)
-    absent = {"unpack_weights"} if gpu.has_warpgroup_products else {"matrix_product"}
+    absent = {"unpack_weights"} if gpu.has_warpgroup_products else {"gemm"}
     absent |= set() if gpu.has_fp8 else {"quantize_rows"}
-    assert {variant.kernel for variant in variants} == {path.stem for path in SOURCES.glob("*.cu")} - absent
+    assert {variant.kernel for variant in variants} == KERNELS.keys() - absent
     compiler = Compiler(gpu.architecture, tmp_path)
     for variant in variants if every_variant else {variant.kernel: variant for variant in variants}.values():
         assert compiler.cubin(variant).startswith(b"\x7fELF")

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from shutil import copytree, move
 
-from oarlock.kernels.cuda.runtime.compiler import SOURCES
+from oarlock.kernels.cuda.runtime.compiler import KERNELS, SOURCES
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 
 HERE = Path(__file__).parent
@@ -19,7 +19,8 @@ TRAP_MISALIGNED = ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 class HostCompiler:
     def __init__(self, cache):
         self._cache = cache
-        self._sources = b"".join(path.read_bytes() for path in sorted([*SOURCES.iterdir(), *HERE.glob("*.[ch]*")]))
+        files = sorted([*SOURCES.rglob("*.cu*"), *HERE.glob("*.[ch]*")])
+        self._sources = b"".join(path.read_bytes() for path in files)
 
     def cubin(self, variant):
         library = self._cache / f"{hashlib.sha256(self._sources + repr(variant).encode()).hexdigest()}.so"
@@ -27,9 +28,11 @@ class HostCompiler:
             with tempfile.TemporaryDirectory(dir=self._cache) as folder:
                 for source in (SOURCES, HERE):
                     copytree(source, folder, dirs_exist_ok=True)
-                defines = [*variant.defines, ("SOURCE", f'"{variant.kernel}.cu"'), ("ENTRY", variant.kernel)]
+                move(Path(folder, "ptx.cuh"), Path(folder, "common/ptx.cuh"))
+                source = KERNELS[variant.kernel].relative_to(SOURCES)
+                defines = [*variant.defines, ("SOURCE", f'"{source}"'), ("ENTRY", variant.kernel)]
                 command = ["g++", *FLAGS, *TRAP_MISALIGNED, *(f"-D{name}={value}" for name, value in defines)]
-                subprocess.run([*command, "main.cpp", "-o", "kernel.so"], cwd=folder, check=True)
+                subprocess.run([*command, "-I.", "main.cpp", "-o", "kernel.so"], cwd=folder, check=True)
                 move(Path(folder, "kernel.so"), library)
         return library
 

@@ -1,4 +1,4 @@
-// Stands in for csrc/ptx.cuh. Copies finish at once, so this finds wrong indices and deadlocks, but no races.
+// Stands in for csrc/common/ptx.cuh. Copies finish at once, so this finds wrong indices and deadlocks, but no races.
 #pragma once
 #include "cuda.h"
 

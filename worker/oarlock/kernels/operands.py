@@ -30,7 +30,7 @@ class MatmulKernel(Enum):
 
 
 class Decoding(NamedTuple):
-    """Picks a decoder in csrc/decoders.cuh."""
+    """Picks a decoder in csrc/matmul/decoders.cuh."""
 
     code: str = "DENSE"
     group: int = 64

@@ -1,4 +1,4 @@
-"""What the device knows about each slot and about the current step. csrc/step.cuh has the records' twins."""
+"""What the device knows about each slot and about the current step. csrc/common/step.cuh has the records' twins."""
 
 import math
 from enum import IntEnum
@@ -72,7 +72,7 @@ class DeviceState:
             self.results,
         ) = (part[: math.prod(shape)].view(shape) for part, shape in zip(self.words.split(sizes), shapes, strict=True))
         self.gaps: torch.Tensor = gaps.view(torch.float32)  # From each guess to its second, in logits.
-        self.log_errors: torch.Tensor = log_errors.view(torch.float32)  # See csrc/doubt.cuh. They outlast requests.
+        self.log_errors: torch.Tensor = log_errors.view(torch.float32)  # See csrc/speculation/rejection.cuh. They outlast requests.
         self.confidence_floor: torch.Tensor = confidence_floor.view(torch.float32)  # Of this round.
 
 

@@ -127,7 +127,7 @@ class PagedAttention:
         index, splits = self._kinds.index(kind), self._most_tokens * kind.max_splits
         warps = 6 if max(heads.spec.key_dim, heads.spec.value_dim) <= 256 else 3
         self._launcher.launch(
-            "paged_attention",
+            "decode_attention",
             defines | {"WARPS": warps, "PACK": min(heads.shard.group, _PACK), "PREPARE": int(shape.decoding)},
             # A large batch has no neighbour to leave room for.
             (gpu.sms * (2 if gpu.hopper and shape.tokens > BATCH_INVARIANT_TOKENS else 1), 1),

@@ -34,7 +34,7 @@ from oarlock.weights.formats.weight import Weight
 
 
 def _squares(width: int) -> int:
-    """Of a token, as in csrc/outputs.cuh."""
+    """Of a token, as in csrc/matmul/epilogue.cuh."""
     return 4 * ceil_div(width, 4 * packing.TILE_ROWS)
 
 
@@ -170,7 +170,7 @@ class CudaOps:
             }
             x = x.undivided
         x = self._inputs.in_order(x, matrix)
-        fused = self._adapters.shrink(x.values, lora) if lora and len(out) <= SMALL_GEMM_TOKENS else None
+        fused = self._adapters.lora_a(x.values, lora) if lora and len(out) <= SMALL_GEMM_TOKENS else None
         if kernel is MatmulKernel.SMALL_GEMM:
             self._matmuls.vector(x, matrix, epilogue, out, lora=fused, **finish)
         elif kernel.is_gemm:

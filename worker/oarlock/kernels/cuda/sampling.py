@@ -43,7 +43,7 @@ class CudaSampler:
 
     def sync_tokens(self, rows: int) -> None:
         grid, results = (ceil_div(rows, 32), 1), self._state.results
-        self._launch("adopt_tokens", {}, grid, 32, overlap=False, logits=self._step, results=results, rows=rows)
+        self._launch("sync_tokens", {}, grid, 32, overlap=False, logits=self._step, results=results, rows=rows)
 
     def local_argmax(
         self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None
@@ -53,7 +53,7 @@ class CudaSampler:
     def global_argmax(self, candidates: Tensor) -> None:
         ranks, rows, words = candidates.shape
         self._launch(
-            "elect_token",
+            "global_argmax",
             {},
             (rows, 1),
             32,
@@ -73,13 +73,13 @@ class CudaSampler:
             "gaps": state.gaps,
             "purpose": purpose,
         }
-        self._launch("pick_token", {}, (len(bands), 1), 1024, logits=logits, bands=bands, **outputs)
+        self._launch("sample_token", {}, (len(bands), 1), 1024, logits=logits, bands=bands, **outputs)
 
     def _scan(self, logits: dict[str, Any], first_id: int, widest: int, softcap: float | None) -> Tensor:
         rows, count = len(logits["raw"]), ceil_div(widest, _BAND)
         bands = self._buffers.view(Region.MIXED, torch.float32, rows, count * _BAND_WORDS)
         self._launch(
-            "scan_logits",
+            "local_argmax",
             {},
             (ceil_div(count, 8), rows),
             256,

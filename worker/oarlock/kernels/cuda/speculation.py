@@ -35,7 +35,7 @@ class CudaSpeculation:
 
     def ngram_lookup(self) -> None:
         self._launch(
-            "look_up", {"LONGEST_MATCH": LONGEST_MATCH}, (MAX_VERIFY_SEGMENTS, 1), 1024, overlap=False, **self._shared
+            "ngram_lookup", {"LONGEST_MATCH": LONGEST_MATCH}, (MAX_VERIFY_SEGMENTS, 1), 1024, overlap=False, **self._shared
         )
 
     def draft_loop(self, guess: Callable[[], None]) -> None:
@@ -53,7 +53,7 @@ class CudaSpeculation:
     def _weigh(self, condition: int | None) -> None:
         state = self._state
         self._launch(
-            "weigh_guesses",
+            "continue_drafting",
             {},
             (1, 1),
             32,
@@ -71,7 +71,7 @@ class CudaSpeculation:
     def accept(self) -> None:
         state = self._state
         self._launch(
-            "accept_guesses",
+            "accept_drafts",
             {},
             (MAX_VERIFY_SEGMENTS, 1),
             1024,

@@ -1,4 +1,4 @@
-"""The chance that a guess is wrong, and when to stop guessing. csrc/doubt.cuh explains the model."""
+"""The chance that a guess is wrong, and when to stop guessing. csrc/speculation/rejection.cuh explains the model."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""Cuts a product of many tokens into the items of csrc/matrix_product.cu."""
+"""Cuts a product of many tokens into the items of csrc/matmul/gemm.cu."""
 
 import math
 from functools import cache

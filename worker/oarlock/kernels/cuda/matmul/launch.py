@@ -37,7 +37,7 @@ def weights_argument(matrix: Matrix) -> dict[str, Any]:
 
 
 class Matmuls:
-    """`finish` holds an Outputs argument's optional fields, as in csrc/outputs.cuh."""
+    """`finish` holds an Outputs argument's optional fields, as in csrc/matmul/epilogue.cuh."""
 
     def __init__(self, launcher: Launcher, buffers: Buffers) -> None:
         self._launcher = launcher
@@ -66,7 +66,7 @@ class Matmuls:
     def _few(self, x: Tensor, matrix: Matrix, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         gpu = self._launcher.gpu
         self._launcher.launch(
-            "vector_product",
+            "gemv",
             decoder_defines(matrix) | defines | _vector_tiling(gpu, matrix, len(x)),
             (gpu.sms, 1),
             32 * _STRANDS + 32,
@@ -83,7 +83,7 @@ class Matmuls:
         splits = min(_STRANDS, span_count(matrix)) if split else 1
         partials = self._buffers.view(Region.WORKSPACE, torch.float32, splits, len(x), round_up(matrix.rows, TILE_ROWS))
         launcher.launch(
-            "batch_product",
+            "small_gemm",
             decoder_defines(matrix) | {"OCTETS": octets, "SPLIT": int(split), "WARPS": warps, "TILES": tiles},
             (launcher.gpu.sms, 1),
             32 * warps + 32,
@@ -109,7 +109,7 @@ class Matmuls:
     def _finish(self, partials: Tensor, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         splits, tokens, width = partials.shape
         self._launcher.launch_small(
-            "finish_product",
+            "split_k_reduce",
             ceil_div(tokens * ceil_div(width, 256), 12),
             384,
             tokens,
@@ -137,7 +137,7 @@ class Matmuls:
         partials = self._buffers.view(Region.WORKSPACE, torch.float32, splits, tokens, width) if splits > 1 else None
         defines = {"WARPGROUPS": warpgroups, "TOKEN_GROUPS": token_groups, "SHARERS": sharers, "ROUNDED": int(rounded)}
         launcher.launch(
-            "matrix_product",
+            "gemm",
             decoder_defines(matrix) | defines | {"EPILOGUE": "STORE_FLOAT" if splits > 1 else epilogue},
             (min(tiling.items(tokens, matrix.rows), launcher.gpu.sms // sharers * sharers), 1),
             128 * (warpgroups + 1),

@@ -31,7 +31,7 @@ class Adapters:
         if tokens > SMALL_GEMM_TOKENS:
             torch.ne(self._state.tokens[:tokens, ADAPTER, None], self._slots, out=self._foreign[:tokens])
 
-    def shrink(self, x: Tensor, lora: LoraPool) -> dict[str, Any]:
+    def lora_a(self, x: Tensor, lora: LoraPool) -> dict[str, Any]:
         """For a few tokens. Returns the argument with which the vector product does the rest."""
         (tokens, columns), (rows, _, width) = x.shape, lora.lora_b.shape
         argument = {
@@ -44,7 +44,7 @@ class Adapters:
             "up_stride": lora.lora_b.stride(0),
         }
         self._launcher.launch_small(
-            "shrink",
+            "lora_a",
             self._launcher.gpu.sms,
             512,
             tokens,

@@ -1,4 +1,4 @@
-"""Writes weights in the layouts that csrc/decoders.cuh reads."""
+"""Writes weights in the layouts that csrc/matmul/decoders.cuh reads."""
 
 import math
 from dataclasses import replace

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from oarlock.core.arithmetic import round_up
-from oarlock.kernels.cuda.runtime.compiler import SOURCES
+from oarlock.kernels.cuda.runtime.compiler import HEADERS, KERNELS
 
 # The format and the alignment of each plain type.
 _PLAIN = {"*": ("Q", 8), "uint64_t": ("Q", 8), "int": ("i", 4), "float": ("f", 4), "TensorMap": ("128s", 64)}
@@ -48,5 +48,4 @@ class Layout:
 
 @cache
 def layout_of(kernel: str) -> Layout:
-    files = [SOURCES / f"{kernel}.cu", *SOURCES.glob("*.cuh")]
-    return Layout("Args", "".join(path.read_text() for path in files))
+    return Layout("Args", "".join(path.read_text() for path in [KERNELS[kernel], *HEADERS]))

@@ -11,6 +11,8 @@ from cuda.bindings import nvrtc
 from oarlock.kernels.cuda.runtime.driver import call
 
 SOURCES = Path(__file__).parents[2] / "csrc"
+KERNELS = {path.stem: path for path in SOURCES.rglob("*.cu")}
+HEADERS = sorted(SOURCES.rglob("*.cuh"))
 
 
 class Variant(NamedTuple):
@@ -22,7 +24,7 @@ class Compiler:
     def __init__(self, architecture: str, cache: Path) -> None:
         self._architecture = architecture
         self._cache = cache
-        sources = b"".join(path.read_bytes() for path in sorted(SOURCES.iterdir()))
+        sources = b"".join(path.read_bytes() for path in sorted([*KERNELS.values(), *HEADERS]))
         self._toolchain = hashlib.sha256(sources + repr(nvrtc.nvrtcVersion()).encode()).hexdigest()
 
     def cubin(self, variant: Variant) -> bytes:
@@ -39,7 +41,7 @@ class Compiler:
         return path.read_bytes()
 
     def _compile(self, variant: Variant) -> bytes:
-        source = SOURCES / f"{variant.kernel}.cu"
+        source = KERNELS[variant.kernel]
         options = [f"--gpu-architecture={self._architecture}", "--std=c++20", f"--include-path={SOURCES}"]
         options += [f"-D{name}={value}" for name, value in variant.defines]
         program = call(nvrtc.nvrtcCreateProgram, source.read_bytes(), source.name.encode(), 0, [], [])

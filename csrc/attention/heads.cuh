@@ -1,0 +1,129 @@
+// QKV post-processing of one head by one warp: an optional RMSNorm, then RoPE, then the page.
+//
+// Q, K and V each have their own pointer and stride, so they may be one packed tensor or three.
+// Rounding is spelled out, so that every kernel that includes this gets the same bits.
+#pragma once
+#include "common/fp8.cuh"
+#include "common/step.cuh"
+
+constexpr int CACHED_BYTES = FP8_KV ? 1 : 2;
+
+struct Heads {
+  Element* queries;
+  const Element* keys;  // Null in a layer that reads an earlier layer's pages.
+  const Element* values;
+  uint8_t* key_pages;  // [kv_heads, pool_tokens, KEY_DIM]
+  uint8_t* value_pages;
+  const float* query_gain;
+  const float* key_gain;
+  const float* angles;  // [rows, pairing_dim / 2] of (cosine, sine)
+  int query_stride;
+  int key_stride;
+  int value_stride;
+  int query_heads;
+  int kv_heads;
+  int group;  // Query head h reads KV head (h + skew) / group.
+  int skew;
+  int window;
+  int pool_tokens;
+  int pairing_dim;
+  int norm_values;
+  float eps;
+  float scale;    // This and the next are times log2(e).
+  float softcap;  // Zero for none.
+};
+
+__device__ inline float score_of(const Heads& heads, float matmul) {
+  const float score = __fmul_rn(matmul, heads.scale);
+  return heads.softcap ? __fmul_rn(heads.softcap, tanhf(__fdividef(score, heads.softcap))) : score;
+}
+
+// Lane i holds elements 4i to 4i + 3 of every 128, and zeros past the head's end.
+template <int DIM> struct Head {
+  static constexpr int PIECES = ceil_div(DIM, 128);
+  Elements<4> pieces[PIECES];
+
+  __device__ static int column(int piece) { return 128 * piece + 4 * lane_id(); }
+
+  __device__ Head() : pieces{} {}
+
+  __device__ explicit Head(const Element* from) {
+#pragma unroll
+    for (int i = 0; i < PIECES; i++) pieces[i] = column(i) < DIM ? Elements<4>::load(from + column(i)) : Elements<4>{};
+  }
+
+  // `pairing_dim` 0 means no RoPE.
+  __device__ Head(const Element* from, bool norm, const float* gain, float eps, const float* angles, int pairing_dim)
+      : Head(from) {
+    float scale = 1;
+    if (norm) {
+      float squares = 0;
+#pragma unroll
+      for (int i = 0; i < 4 * PIECES; i++) squares = fmaf(pieces[i / 4][i % 4], pieces[i / 4][i % 4], squares);
+      scale = rsqrtf(fmaf(warp_sum(squares), 1.0f / DIM, eps));
+    }
+    const auto normed = [&](float value, int at) { return __fmul_rn(__fmul_rn(value, scale), gain ? gain[at] : 1); };
+#pragma unroll
+    for (int i = 0; i < PIECES; i++) {
+      const int at = column(i), half = pairing_dim / 2, other = at < half ? at + half : at - half;
+      if (at >= DIM) continue;
+      float values[4];
+      if (at < pairing_dim) {
+        const auto partner = Elements<4>::load(from + other);
+        const float4* turn = reinterpret_cast<const float4*>(angles + 2 * min(at, other));
+        const float4 first = turn[0], second = turn[1];
+        const float cosine[4] = {first.x, first.z, second.x, second.z}, sine[4] = {first.y, first.w, second.y, second.w};
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+          values[j] = fmaf(normed(pieces[i][j], at + j), cosine[j],
+                           __fmul_rn(normed(partner[j], other + j), at < half ? -sine[j] : sine[j]));
+      } else {
+#pragma unroll
+        for (int j = 0; j < 4; j++) values[j] = normed(pieces[i][j], at + j);
+      }
+      pieces[i] = Elements<4>::from(values);
+    }
+  }
+
+  template <int WIDTH = DIM> __device__ void store(Element* to) const {
+#pragma unroll
+    for (int i = 0; i < PIECES; i++)
+      if (column(i) < WIDTH) pieces[i].store(to + column(i));
+  }
+
+  __device__ void store_cached(uint8_t* to) const {
+    if (!FP8_KV) return store(reinterpret_cast<Element*>(to));
+#pragma unroll
+    for (int i = 0; i < PIECES; i++)
+      if (column(i) < DIM) *reinterpret_cast<uint32_t*>(to + column(i)) = to_e4m3(pieces[i], 0, 1);
+  }
+};
+
+__device__ inline Element* query_of(const Heads& heads, int64_t index, int head) {
+  return heads.queries + index * heads.query_stride + head * KEY_DIM;
+}
+
+__device__ inline Head<KEY_DIM> rotated(const Heads& heads, const Element* from, const float* gain, const Token& token) {
+  return {from, gain != nullptr, gain, heads.eps, heads.angles + int64_t(token.angle_row) * heads.pairing_dim, heads.pairing_dim};
+}
+
+__device__ inline uint8_t* key_at(const Heads& heads, int64_t head, int kv_index) {
+  return heads.key_pages + (head * heads.pool_tokens + kv_index) * KEY_DIM * CACHED_BYTES;
+}
+
+__device__ inline Head<KEY_DIM> append_key(const Heads& heads, const Token& token, int64_t index, int64_t head) {
+  const auto key = rotated(heads, heads.keys + index * heads.key_stride + head * KEY_DIM, heads.key_gain, token);
+  key.store_cached(key_at(heads, head, token.kv_index));
+  return key;
+}
+
+__device__ inline uint8_t* value_at(const Heads& heads, int64_t head, int kv_index) {
+  return heads.value_pages + (head * heads.pool_tokens + kv_index) * VALUE_DIM * CACHED_BYTES;
+}
+
+__device__ inline Head<VALUE_DIM> append_value(const Heads& heads, const Token& token, int64_t index, int64_t head) {
+  const Head<VALUE_DIM> value(heads.values + index * heads.value_stride + head * VALUE_DIM, heads.norm_values, nullptr,
+                              heads.eps, nullptr, 0);
+  value.store_cached(value_at(heads, head, token.kv_index));
+  return value;
+}

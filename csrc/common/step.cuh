@@ -1,0 +1,40 @@
+// The records that describe a step on the device. kernels/state.py has their twins.
+#pragma once
+#include "common/common.cuh"
+
+constexpr int PAGE_TOKENS = 16, QUERY_TILE = 128, ALTERNATES = 8;
+
+// What a pass over the model is for: see kernels/state.py.
+enum Purpose { PLAIN, DRAFT, VERIFY, DRAFT_PREFILL };
+
+struct Segment {
+  int slot, start, count, logits;  // A negative start means the slot's length.
+  int first_token, first_logits;
+  int guesses;  // At most, in a round. The row is then its latest token, its guesses, second guesses, and padding.
+};
+
+struct alignas(16) Token {
+  int id, slot, position;
+  int kv_index;  // Where its key and value go in a head's pages. Negative for padding, as are the slot and adapter.
+  int angle_row, adapter;
+  int ends_segment;  // Of a tiled step.
+  int is_alternate;     // A second guess: its key and value go to a spare row of the pool.
+};
+
+// One token's attention over positions begin to end, of which those under `first` are outside its window.
+struct alignas(16) Split {
+  Token token;
+  int token_index, first, begin, end;
+  int index, count;  // Among this token's splits, which are consecutive.
+};
+
+// Up to QUERY_TILE consecutive tokens of one row.
+struct alignas(16) QueryTile {
+  int slot, first_token, first_position, count;
+};
+
+struct Slot {
+  uint64_t seed;
+  float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
+  int top_k, top_logprobs, score, prompt_tokens, bias_count, angle_offset, adapter, constrained;
+};

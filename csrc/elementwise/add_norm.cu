@@ -1,0 +1,114 @@
+// add_norm: residual = (residual + RMSNorm(delta)) * residual_scale; out = RMSNorm(residual).
+//
+// Shapes:  residual, delta, out [tokens, hidden]; gains [hidden]; hidden % 8 == 0. The delta, its norm and `out` are
+//          each optional. In place of a delta there may be partials [splits, tokens, hidden], which add up to one.
+// RANKS:   above 1, the delta is this rank's part, and the kernel is the all-reduce too.
+// Launch:  blocks take tokens in turn.
+// Order:   thread i sums pieces i, i + 512, ... of 8 elements, then block_sum. It depends on hidden alone.
+//          A thread keeps its PIECES in registers, so a token costs one trip to memory.
+#include "elementwise/peer_all_reduce.cuh"
+
+struct Args {
+  Peers peers;
+  Element* residual;
+  const Element* delta;
+  const float* partials;
+  const float* delta_gain;
+  const float* gain;
+  const int* inverse_perm;
+  Element* out;
+  int tokens;
+  int hidden;
+  int splits;
+  float delta_eps;
+  float eps;
+  float residual_scale;
+};
+
+constexpr int THREADS = 512;
+
+using Floats = Run<float, 8>;
+
+__device__ Floats delta_piece(const Args& args, int64_t at) {
+  Floats values = {};
+  if (args.delta) {
+    const auto piece = Elements<8>::load(args.delta + at);
+#pragma unroll
+    for (int i = 0; i < 8; i++) values[i] = piece[i];
+  }
+#pragma unroll(PIECES == 1 ? 4 : 1)
+  for (int64_t split = 0; split < args.splits; split++) {
+    const Floats part = Floats::load(args.partials + split * args.tokens * args.hidden + at);
+#pragma unroll
+    for (int i = 0; i < 8; i++) values[i] += part[i];
+  }
+  return values;
+}
+
+using Pieces = Floats[PIECES];
+
+template <class Visit> __device__ void each_piece(const Args& args, Visit visit) {
+#pragma unroll
+  for (int piece = 0; piece < PIECES; piece++)
+    if (const int at = 8 * (piece * THREADS + threadIdx.x); at < args.hidden) visit(piece, at);
+}
+
+// Few gains are loaded before the previous kernel has ended. Many would not fit in registers, and wait in L2.
+class Gains {
+ public:
+  __device__ Gains(const Args& args, const float* gain) : gain(gain) {
+    if (gain) each_piece(args, [&](int, int at) { PIECES == 1 ? void(early = Floats::load(gain + at)) : prefetch(gain + at); });
+  }
+  __device__ Floats operator[](int at) const { return PIECES == 1 ? early : Floats::load(gain + at); }
+
+ private:
+  const float* gain;
+  Floats early = {};
+};
+
+__device__ void norm(const Args& args, Pieces& values, const Gains& gain, float eps) {
+  Pieces gains = {};
+  each_piece(args, [&](int piece, int at) { gains[piece] = gain[at]; });
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 8 * PIECES; i++) squares += values[i / 8][i % 8] * values[i / 8][i % 8];
+  const float scale = rsqrtf(block_sum(squares) / args.hidden + eps);
+#pragma unroll
+  for (int i = 0; i < 8 * PIECES; i++) values[i / 8][i % 8] *= scale * gains[i / 8][i % 8];
+}
+
+SMALL_KERNEL(add_norm, THREADS) {
+  if (RELEASES) release_next_kernel();
+  const bool works = blockIdx.x < args.tokens;
+  const Gains delta_gain(args, works && NORMS_DELTA ? args.delta_gain : nullptr), gain(args, works ? args.gain : nullptr);
+  await_previous_kernel();
+
+  for (int64_t token = blockIdx.x; token < args.tokens; token += gridDim.x) {
+    const int64_t row = token * args.hidden;
+    Elements<8> residual[PIECES];
+    Pieces values = {};
+    each_piece(args, [&](int piece, int at) { residual[piece] = Elements<8>::load(args.residual + row + at); });
+    if constexpr (RANKS > 1) {
+      const int exchange = args.peers.exchanges[token] + 1u;
+      each_piece(args, [&](int piece, int at) {
+        values[piece] = sum_over_ranks(args.peers, Elements<8>::load(args.delta + row + at), exchange, token, at / 8);
+      });
+      __syncthreads();
+      if (threadIdx.x == 0) args.peers.exchanges[token] = exchange;
+    } else {
+      each_piece(args, [&](int piece, int at) { values[piece] = delta_piece(args, row + at); });
+    }
+    if (NORMS_DELTA) norm(args, values, delta_gain, args.delta_eps);
+    each_piece(args, [&](int piece, int at) {
+#pragma unroll
+      for (int i = 0; i < 8; i++) values[piece][i] = (residual[piece][i] + values[piece][i]) * args.residual_scale;
+      const auto sum = Elements<8>::from(values[piece].values);
+      sum.store(args.residual + row + at);
+#pragma unroll
+      for (int i = 0; i < 8; i++) values[piece][i] = sum[i];
+    });
+    if (!args.gain) continue;
+    norm(args, values, gain, args.eps);
+    each_piece(args, [&](int piece, int at) { Elements<8>::from(values[piece].values).place(args.out + row, at, args.inverse_perm); });
+  }
+}

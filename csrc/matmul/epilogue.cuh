@@ -1,0 +1,113 @@
+// Turns a product's sums into its outputs. Rounding is spelled out, so every kernel that does it gets the same bits.
+//
+// Norm:     with `squares`, x still lacked the division of its RMSNorm, which is applied to y instead.
+// LORA: adds each token's adapter, after `lora_a`.
+// EPILOGUE: STORE, STORE_FLOAT: out = y.
+//           SILU, GELU: a tile is 8 gate rows, then their 8 up rows; out = activation(gate) * up.
+//           ADD_NORM: residual += y; out = residual * gain / gain_peak; next_squares[t, tile] = the tile's sum of
+//           residual^2. That is the next product's x and squares, so a norm costs no kernel.
+//           With `places`, out's columns go where an act-order weight will want them.
+#pragma once
+#include "matmul/lora.cuh"
+
+struct Outputs {
+  LoraPool lora;
+  const float* row_scales;
+  const float* bias;
+  const float* squares;
+  const int* inverse_perm;
+  void* out;
+  Element* residual;
+  const float* gain;
+  float* next_squares;
+  int tokens;
+  int rows;
+  int out_stride;
+  int norm_width;
+  float norm_eps;
+  float norm_peak;
+  float gain_peak;
+};
+
+// A token's squares have room for whole fours of tiles.
+__device__ inline int squares_stride(int width) { return 4 * ceil_div(width, 4 * TILE_ROWS); }
+
+// What a token's sums still lack of its input's norm. A whole warp calls it.
+__device__ inline float token_scale(const Outputs& outputs, int token) {
+  if (!outputs.squares) return 1;
+  const int count = ceil_div(outputs.norm_width, TILE_ROWS);
+  const float* squares = outputs.squares + token * squares_stride(outputs.norm_width);
+  float total = 0;
+#pragma unroll 1
+  for (int base = 4 * lane_id(); base < count; base += 256) {
+    const Run<float, 4> fours[2] = {Run<float, 4>::load(squares + base), Run<float, 4>::load(squares + (base + 128 < count ? base + 128 : base))};
+#pragma unroll
+    for (int i = 0; i < 8; i++) total += base + i / 4 * 128 + i % 4 < count ? fours[i / 4][i % 4] : 0;
+  }
+  return __fmul_rn(rsqrtf(fmaf(warp_sum(total), reciprocal_fast(outputs.norm_width), outputs.norm_eps)), outputs.norm_peak);
+}
+
+// N consecutive rows of one token. Neighbouring lanes have the rest of the tile.
+template <int N> class Output {
+ public:
+  uint32_t token, row;
+  bool live;
+
+  // Reads nothing that the previous kernel writes.
+  __device__ Output(const Outputs& outputs, uint32_t token, uint32_t row, bool wanted) : token(token), row(row) {
+    live = wanted && token < outputs.tokens && row < outputs.rows;
+    if (!live) return;
+    if (outputs.row_scales) row_scales = Run<float, N>::load(outputs.row_scales + row);
+    if (outputs.bias) bias = Run<float, N>::load(outputs.bias + row);
+    if (EPILOGUE == ADD_NORM && outputs.inverse_perm) inverse_perm = Run<int, N>::load(outputs.inverse_perm + row);
+    if (EPILOGUE == ADD_NORM) gain = Run<float, N>::load(outputs.gain + row);
+  }
+
+  __device__ void read_inputs(const Outputs& outputs) {
+    if (live && EPILOGUE == ADD_NORM) residual = Run<Element, N>::load(outputs.residual + token * outputs.out_stride + row);
+  }
+
+  __device__ void write(const Outputs& outputs, Run<float, N> y, const Run<float, N>& adapted, float token_scale) const {
+#pragma unroll
+    for (int i = 0; i < N; i++) y[i] = fmaf(fmaf(y[i], outputs.row_scales ? row_scales[i] : 1, adapted[i]), token_scale, bias[i]);
+    Element* out = static_cast<Element*>(outputs.out) + token * outputs.out_stride;
+    Run<Element, N> rounded;
+    if constexpr (EPILOGUE == STORE_FLOAT) {
+      if (live) y.store(static_cast<float*>(outputs.out) + token * outputs.out_stride + row);
+    } else if constexpr (EPILOGUE == ADD_NORM) {
+      add_norm(outputs, y, out);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; i++)
+        rounded[i] = to_element(EPILOGUE == STORE ? y[i] : gated(y[i], __shfl_xor_sync(ALL_LANES, y[i], 8 / N), EPILOGUE == GELU));
+      if (live && (EPILOGUE == STORE || row % TILE_ROWS < 8)) rounded.store(out + (EPILOGUE == STORE ? row : row / TILE_ROWS * 8 + row % 8));
+    }
+  }
+
+ private:
+  __device__ void add_norm(const Outputs& outputs, const Run<float, N>& y, Element* out) const {
+    Run<Element, N> sum, scaled;
+    float squares[N];
+#pragma unroll
+    for (int i = 0; i < N; i++) {
+      sum[i] = to_element(__fadd_rn(to_float(residual[i]), y[i]));
+      const float value = live ? to_float(sum[i]) : 0;
+      squares[i] = __fmul_rn(value, value), scaled[i] = to_element(__fmul_rn(value, __fdividef(gain[i], outputs.gain_peak)));
+    }
+#pragma unroll
+    for (int apart = 1; apart < N; apart *= 2)
+#pragma unroll
+      for (int i = 0; i < N; i += 2 * apart) squares[i] += squares[i + apart];
+    const float total = warp_sum<1, TILE_ROWS / N>(squares[0]);
+    if (!live) return;
+    sum.store(outputs.residual + token * outputs.out_stride + row);
+    if (row % TILE_ROWS == 0) outputs.next_squares[token * squares_stride(outputs.rows) + row / TILE_ROWS] = total;
+    if (!outputs.inverse_perm) return scaled.store(out + row);
+#pragma unroll
+    for (int i = 0; i < N; i++) out[inverse_perm[i]] = scaled[i];
+  }
+
+  Run<float, N> row_scales = {}, bias = {}, gain = {};
+  Run<int, N> inverse_perm = {};
+  Run<Element, N> residual = {};
+};

@@ -1,0 +1,140 @@
+// small_gemm: gemv's sums, bit for bit, for 9 to 32 tokens. split_k_reduce makes the outputs.
+//
+// With so many tokens, reading x again for every few rows would cost more than reading W. So here the warps have
+// different rows and share x, and a short matrix is spread over the SMs by its columns.
+// Shapes:  x [tokens, columns]; partials [SPLIT ? strands : 1, tokens, 16 * tiles].
+// Launch:  half of each SM. A block takes *items* in turn: one of `groups` runs of tiles, TILES to a warp, and with
+//          SPLIT only one strand of it.
+// Order:   as in gemv.
+#include "matmul/weight_stage.cuh"
+
+struct Args {
+  Boxed x;
+  TileBoxes boxes;
+  Weights weights;
+  float* partials;
+  int groups;
+};
+
+constexpr int TOKENS = 8 * OCTETS, BOXES = Decoder::SPAN / 64, X_BYTES = BOXES * TOKENS * BOX_ROW_BYTES;
+constexpr int X_SLOTS = CODE == TABLE4 || CODE == CORRECTED ? 3 : 4, IN_FLIGHT_BYTES = 45 << 10;  // The best on an H100.
+using Slot = TileSlot<WARPS * TILES>;
+constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(SharedTable) - 1280) / Slot::BYTES);
+using ActivationRing = Ring<X_SLOTS, X_BYTES, WARPS>;
+using WeightRing = Ring<WEIGHT_SLOTS, Slot::BYTES, WARPS>;
+struct Shared {
+  ActivationRing::Storage activations;
+  alignas(1024) WeightRing::Storage weights;
+  SharedTable table;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// Walks over a block's spans: by item, then by strand. A block with no item repeats another's loads, for if it left
+// at once, two blocks of the next kernel could share its SM.
+struct Cursor {
+  const Args& args;
+  int item = blockIdx.x, strands = min(STRANDS, args.weights.spans), items = args.groups * (SPLIT ? strands : 1);
+  int first_tile, tiles, span;
+
+  __device__ explicit Cursor(const Args& args) : args(args) { begin_item(); }
+  __device__ bool done() const { return item >= max(items, int(gridDim.x)); }
+  __device__ int strand() const { return span % STRANDS; }
+  __device__ bool ends_strand() const { return span + STRANDS >= args.weights.spans; }
+  __device__ bool ends_item() const { return ends_strand() && (SPLIT || strand() + 1 == strands); }
+
+  __device__ void advance() {
+    if (ends_item()) item += gridDim.x, begin_item();
+    else span = ends_strand() ? strand() + 1 : span + STRANDS;
+  }
+
+  __device__ void begin_item() {
+    const int all_tiles = ceil_div(args.weights.rows, TILE_ROWS), group = (SPLIT ? item / strands : item) % args.groups;
+    const int each = all_tiles / args.groups, extra = all_tiles % args.groups;
+    first_tile = group * each + min(group, extra), tiles = item < items ? each + (group < extra) : 0, span = SPLIT ? item % strands : 0;
+  }
+};
+
+__device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
+  if (at.done()) return;
+  ring.limit_in_flight<IN_FLIGHT_BYTES>();
+  Slot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
+  at.advance();
+}
+
+// The weights run ahead of x by as much as their ring is longer, and do not wait for the previous kernel.
+__device__ void stream(const Args& args, WeightRing& weights, ActivationRing& activations) {
+  Cursor ahead(args);
+  for (int i = 0; i < WEIGHT_SLOTS; i++) load_weights(args, weights, ahead);
+  await_previous_kernel();
+  int step = 0;
+  for (Cursor at(args); !at.done() || !ahead.done(); step++) {
+    if (step >= least(X_SLOTS, WEIGHT_SLOTS)) load_weights(args, weights, ahead);
+    if (at.done()) continue;
+    activations.copy_boxes<TOKENS, BOXES>(activations.begin_fill(X_BYTES), args.x, 0, at.span * Decoder::SPAN - args.weights.column_offset);
+    activations.end_fill();
+    at.advance();
+  }
+  weights.finish_filling();
+}
+
+// Column c of an mma has this token of its octet, so that neighbouring lanes read different banks of a box.
+__device__ int token_of(int column) { return column / 2 + column % 2 * 4; }
+
+using Sums = float[TILES][OCTETS][4];
+
+__device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, const SharedTable& table, int warp) {
+#pragma unroll
+  for (int chunk = 0; chunk < CHUNKS; chunk++) {
+    Operands a[TILES];
+#pragma unroll
+    for (int t = 0; t < TILES; t++) Decoder::decode<false>(Slot::span(slot, warp * TILES + t, table), chunk, a[t]);
+#pragma unroll
+    for (int octet = 0; octet < OCTETS; octet++) {
+      const auto x = Elements<8>::load(boxes + 8 * octet * BOX_ROW_BYTES + boxes_offset<TOKENS>(token_of(lane_id() / 4), 4 * chunk + lane_id() % 4));
+#pragma unroll
+      for (int i = 0; i < 2 * TILES; i++) mma(sums[i % TILES][octet], a[i % TILES][i / TILES], x.pairs[i / TILES * 2], x.pairs[i / TILES * 2 + 1]);
+    }
+  }
+}
+
+__device__ void store(const Args& args, const Cursor& at, const Sums& sums, int warp) {
+  const int width = ceil_div(args.weights.rows, TILE_ROWS) * TILE_ROWS, first_token = token_of(lane_id() % 4 * 2);
+  float* first = args.partials + int64_t((SPLIT ? at.strand() * args.x.rows : 0) + first_token) * width +
+                 (at.first_tile + warp * TILES) * TILE_ROWS + lane_id() / 4;
+#pragma unroll
+  for (int i = 0; i < 4 * OCTETS * TILES; i++) {
+    const int t = i / 4 / OCTETS, octet = i / 4 % OCTETS, token = 8 * octet + token_of(i % 2);
+    if (warp * TILES + t < at.tiles && first_token + token < args.x.rows)
+      first[token * width + t * TILE_ROWS + i % 4 / 2 * 8] = sums[t][octet][i % 4];
+  }
+}
+
+KERNEL(small_gemm, 32 * WARPS + 32, 2) {
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  ActivationRing activations(shared.activations);
+  WeightRing weights(shared.weights);
+  release_next_kernel();
+  const int warp = warp_id();
+  if (warp == WARPS) return stream(args, weights, activations);
+
+  shared.table.fill(args.weights, 32 * WARPS);
+  if (CODE == TABLE4) sync_first<32 * WARPS>();
+  // These warps write only after x has come, and so after the previous kernel.
+  for (Cursor at(args); !at.done();) {
+    Sums total = {};
+    for (bool more = true; more;) {
+      Sums sums = {};
+      for (;; at.advance()) {
+        const uint8_t *slot = weights.begin_read(), *boxes = activations.begin_read();
+        if (warp * TILES < at.tiles) multiply(sums, slot, boxes, shared.table, warp);
+        weights.end_read(), activations.end_read();
+        if (at.ends_strand()) break;
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
+      more = !SPLIT && !at.ends_item();
+      if (!more) store(args, at, total, warp);
+      at.advance();
+    }
+  }
+}

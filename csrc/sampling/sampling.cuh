@@ -1,0 +1,111 @@
+// What the two sampling kernels share. A token is drawn as the largest logit / temperature + Gumbel noise.
+#pragma once
+#include "common/step.cuh"
+
+constexpr int BAND = 512;  // Logits that one warp holds at a time, 16 a lane.
+constexpr int PER_LANE = BAND / 32;
+
+struct Logits {
+  float* raw;       // [rows, stride]
+  float* adjusted;  // The same after mask, bias and penalties; written only for rows that have some.
+  const int* logit_tokens;
+  const Token* tokens;
+  const Slot* slots;
+  const int* mask_places;  // Null except in a redraw: each row's mask, or -1 to leave the row as it is.
+  const uint32_t* masks;   // [masks, ceil(token_limit / 32)], with a bit set for each token that may be drawn.
+  int* history;
+  int history_stride;
+  int stride;
+  int vocab_size;
+  int token_limit;  // Ids from here up count in the softmax's sum, and are never output.
+};
+
+// The higher score wins, and among equals the lower id.
+struct Candidate {
+  float score = -INFINITE;
+  int id = 0x7fffffff;
+
+  __device__ bool beats(Candidate other) const { return score > other.score || (score == other.score && id < other.id); }
+  __device__ void consider(Candidate other) {
+    if (other.beats(*this)) *this = other;
+  }
+  __device__ Candidate best_of_warp() const {
+    Candidate best = *this;
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2)
+      best.consider({__shfl_xor_sync(ALL_LANES, best.score, bit), __shfl_xor_sync(ALL_LANES, best.id, bit)});
+    return best;
+  }
+};
+
+constexpr int MAX_TOP_LOGPROBS = 20;
+constexpr int REJECTED = -2, NOT_DRAFTED = -3;
+
+struct Result {
+  int id;  // -1 if the logits were not finite, REJECTED after a wrong guess, and NOT_DRAFTED where guessing had stopped.
+  float logprob;
+  Candidate top[MAX_TOP_LOGPROBS];
+};
+
+struct alignas(16) Band {
+  float raw_peak, raw_total;  // Of every raw logit; the total is of exp(logit - peak), and NaN if any is not finite.
+  float listed_peak;          // Of the raw logits that may be output.
+  float peak, total;          // Of the adjusted logits that may be output, at the row's temperature.
+  Candidate best;
+  float best_raw;  // Its logit.
+};
+
+__device__ inline bool has_penalties(const Slot& sampling) {
+  return sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
+}
+__device__ inline bool is_adjusted(const Logits& logits, const Slot& sampling) {
+  return logits.masks || has_penalties(sampling) || sampling.bias_count > 0;
+}
+
+// The index of the token that a row of logits follows, or -1 where there is nothing to draw.
+__device__ inline int token_of_row(const Logits& logits, int row) {
+  return logits.masks && logits.mask_places[row] < 0 ? -1 : logits.logit_tokens[row];
+}
+
+__device__ inline int id_in_band(int band, int i) { return band * BAND + i / 4 * 128 + lane_id() * 4 + i % 4; }
+
+// Ids from `limit` up read as minus infinity.
+__device__ inline void load_band(const float* row, int band, int limit, float (&values)[PER_LANE]) {
+#pragma unroll
+  for (int i = 0; i < PER_LANE; i += 4) {
+    const int id = id_in_band(band, i);
+    const float4 four = id < limit ? *reinterpret_cast<const float4*>(row + id) : float4{};
+#pragma unroll
+    for (int j = 0; j < 4; j++) values[i + j] = id + j < limit ? (&four.x)[j] : -INFINITE;
+  }
+}
+
+// Scores tokens for one draw. The noise depends on the seed, the position and the token id alone.
+class Draw {
+ public:
+  __device__ Draw(const Slot& sampling, int position)
+      : key(mix(mix(sampling.seed) + position)), coldness(sampling.temperature > 0 ? 1 / sampling.temperature : 0) {}
+
+  __device__ bool is_greedy() const { return coldness == 0; }
+  __device__ float weight(float logit, float peak) const { return __expf((logit - peak) * coldness); }
+
+  __device__ Candidate candidate(float logit, int id) const {
+    // Winning noise comes from near zero, where a float has its precision.
+    const float uniform = fminf((uint32_t(mix(key + id * GOLDEN) >> 32) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+    return {fmaf(logit, coldness, -__logf(-log1pf(-uniform))), id};
+  }
+
+ private:
+  static constexpr uint64_t GOLDEN = 0x9e3779b97f4a7c15;
+
+  // SplitMix64's output function.
+  __device__ static uint64_t mix(uint64_t bits) {
+    bits += GOLDEN;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return bits ^ bits >> 31;
+  }
+
+  uint64_t key;
+  float coldness;
+};
