@@ -72,7 +72,9 @@ class DeviceState:
             self.results,
         ) = (part[: math.prod(shape)].view(shape) for part, shape in zip(self.words.split(sizes), shapes, strict=True))
         self.gaps: torch.Tensor = gaps.view(torch.float32)  # From each guess to its second, in logits.
-        self.log_errors: torch.Tensor = log_errors.view(torch.float32)  # See csrc/speculation/rejection.cuh. They outlast requests.
+        self.log_errors: torch.Tensor = log_errors.view(
+            torch.float32
+        )  # See csrc/speculation/rejection.cuh. They outlast requests.
         self.confidence_floor: torch.Tensor = confidence_floor.view(torch.float32)  # Of this round.
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.kernels.buffers import Buffers, Region
-from oarlock.kernels.cuda.attention import PagedAttention
+from oarlock.kernels.cuda.attention.paged import PagedAttention
 from oarlock.kernels.cuda.matmul import packing
 from oarlock.kernels.cuda.matmul.cublas import Cublas
 from oarlock.kernels.cuda.matmul.inputs import Inputs

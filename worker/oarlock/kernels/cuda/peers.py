@@ -1,4 +1,4 @@
-"""The memory through which the ranks of one host add up a few tokens' results. See csrc/elementwise/peer_all_reduce.cuh."""
+"""The memory through which the ranks of one host all-reduce a few tokens: csrc/elementwise/peer_all_reduce.cuh."""
 
 import ctypes
 import struct

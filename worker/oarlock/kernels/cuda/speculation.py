@@ -35,7 +35,12 @@ class CudaSpeculation:
 
     def ngram_lookup(self) -> None:
         self._launch(
-            "ngram_lookup", {"LONGEST_MATCH": LONGEST_MATCH}, (MAX_VERIFY_SEGMENTS, 1), 1024, overlap=False, **self._shared
+            "ngram_lookup",
+            {"LONGEST_MATCH": LONGEST_MATCH},
+            (MAX_VERIFY_SEGMENTS, 1),
+            1024,
+            overlap=False,
+            **self._shared,
         )
 
     def draft_loop(self, guess: Callable[[], None]) -> None:

@@ -1,0 +1,58 @@
+"""The defines and arguments that the attention kernels share. See csrc/attention/heads.cuh."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from oarlock.core.plan import PAGE_TOKENS
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.kernels.operands import Heads, KvPages, Qkv
+
+_NO_WINDOW = 2**30
+_LOG2_E = math.log2(math.e)
+
+
+def window(heads: Heads) -> int:
+    return min(heads.spec.window or _NO_WINDOW, _NO_WINDOW)
+
+
+def head_defines(heads: Heads, pages: KvPages) -> dict[str, int]:
+    return {"KEY_DIM": heads.spec.key_dim, "VALUE_DIM": heads.spec.value_dim, "FP8_KV": int(pages.keys.itemsize == 1)}
+
+
+def page_arguments(launcher: Launcher, pages: KvPages, page_table: Tensor) -> dict[str, Any]:
+    return {
+        "keys": launcher.boxed(pages.keys, PAGE_TOKENS),
+        "values": launcher.boxed(pages.values, PAGE_TOKENS),
+        "page_table": page_table,
+        "page_stride": page_table.stride(0),
+    }
+
+
+def heads_argument(qkv: Qkv, heads: Heads, pages: KvPages) -> dict[str, Any]:
+    spec, shard = heads.spec, heads.shard
+    return {
+        "queries": qkv.queries,
+        "keys": qkv.keys,
+        "values": qkv.values,
+        "key_pages": pages.keys,
+        "value_pages": pages.values,
+        "query_gain": heads.query_gain,
+        "key_gain": heads.key_gain,
+        "angles": heads.angles,
+        "query_stride": qkv.queries.stride(0),
+        "key_stride": None if qkv.keys is None else qkv.keys.stride(0),
+        "value_stride": None if qkv.values is None else qkv.values.stride(0),
+        "query_heads": len(shard.queries),
+        "kv_heads": len(shard.kv),
+        "group": shard.group,
+        "skew": shard.skew,
+        "window": window(heads),
+        "pool_tokens": pages.keys.shape[1],
+        "pairing_dim": spec.rope.pairing_dim,
+        "norm_values": spec.value_norm,
+        "eps": heads.eps,
+        "scale": spec.scale * _LOG2_E,
+        "softcap": (spec.softcap or 0) * _LOG2_E,
+    }

@@ -1,0 +1,35 @@
+"""Chooses the attention kernels that a step needs."""
+
+from torch import Tensor
+
+from oarlock.kernels.buffers import Buffers
+from oarlock.kernels.cuda.attention.decode import DecodeAttention
+from oarlock.kernels.cuda.attention.prefill import PrefillAttention
+from oarlock.kernels.cuda.attention.qkv import prepare_qkv
+from oarlock.kernels.cuda.attention.schedule import Schedule
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS
+from oarlock.kernels.operands import Activations, Heads, KvPages, Qkv
+from oarlock.kernels.state import DeviceState, StepShape
+
+
+class PagedAttention:
+    def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
+        schedule = Schedule(launcher, buffers, state)
+        self._launcher = launcher
+        self._state = state
+        self._decode = DecodeAttention(launcher, buffers, schedule)
+        self._prefill = PrefillAttention(launcher, schedule)
+        self.reserve, self.begin_step = self._decode.reserve, schedule.begin_step
+
+    def attend(
+        self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
+    ) -> Activations:
+        state = self._state
+        if not shape.decoding:  # Otherwise decode attention does it.
+            prepare_qkv(self._launcher, qkv, heads, pages, state.tokens[: shape.tokens])
+        inverse_perm = inverse_perm if shape.tokens <= BATCH_INVARIANT_TOKENS else None
+        self._decode.attend(qkv, heads, pages, state.page_table, shape, inverse_perm, out)
+        if shape.prefill:
+            self._prefill.attend(qkv, heads, pages, state.page_table, out)
+        return Activations(out, ordered=inverse_perm is not None)
