@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 import uvloop
 from matplotlib import pyplot
+from measure.all_reduce import measure_all_reduce
+from measure.shard import shard_step_milliseconds
 
-from oarlock.bench.all_reduce import measure_all_reduce
 from oarlock.bench.cases import Case
 from oarlock.bench.server import served
 from oarlock.bench.shapes import SHAPES, write_shape
-from oarlock.bench.shard import shard_step_milliseconds
 from oarlock.bench.timer import Timer
 from oarlock.client import AsyncClient
 from oarlock.core.settings import Settings

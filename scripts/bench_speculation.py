@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from measure.projection import Projector, Tally
+
 from oarlock import Client
-from oarlock.bench.projection import Projector, Tally
 from oarlock.bench.prompts import EDIT, PROMPTS
 from oarlock.bench.server import served
 from oarlock.core.plan import Costs

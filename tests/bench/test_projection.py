@@ -2,9 +2,9 @@
 
 import pytest
 
-from oarlock.bench.projection import Projector
 from oarlock.core.plan import Costs
 from oarlock.core.requests import Request
+from scripts.measure.projection import Projector
 from tests.support.checkpoints import write_tiny_llama
 
 

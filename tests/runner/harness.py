@@ -11,7 +11,7 @@ from oarlock.engine.loading import add_self_draft, load_decoders
 from oarlock.models.sharding import Shard
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
-from oarlock.scheduler.speculation import Speculator
+from oarlock.scheduler.speculation.policy import Speculator
 from oarlock.weights.sources.config import read_spec
 
 

@@ -16,7 +16,7 @@ from oarlock.core.plan import (
     StepResult,
 )
 from oarlock.scheduler.scheduler import Scheduler
-from oarlock.scheduler.speculation import Speculator
+from oarlock.scheduler.speculation.policy import Speculator
 
 VOCABULARY = 50
 ADAPTER_SLOTS = 2

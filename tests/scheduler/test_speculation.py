@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from oarlock.core.requests import Request
-from oarlock.scheduler.speculation import Outcome, Record, Speculator
+from oarlock.scheduler.speculation.policy import Outcome, Record, Speculator
 from tests.scheduler.simulation import COSTS, Simulation, run_alone
 
 

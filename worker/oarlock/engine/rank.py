@@ -22,7 +22,7 @@ from oarlock.engine.loop import ToFollower, follow, lead
 from oarlock.models.sharding import Shard
 from oarlock.models.spec import ModelSpec
 from oarlock.scheduler.scheduler import Scheduler
-from oarlock.scheduler.speculation import Speculator
+from oarlock.scheduler.speculation.policy import Speculator
 
 _CONNECT_SECONDS = 60
 _ATTENTION_SLOWDOWN = 1.5  # Prefill attention reaches this much less of the GPU's arithmetic than the products do.

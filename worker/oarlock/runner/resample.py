@@ -15,7 +15,7 @@ from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS
 from oarlock.kernels.state import Masks
 from oarlock.models.decoder import Decoder
 from oarlock.runner.batch import padded
-from oarlock.runner.proposers import Work
+from oarlock.runner.proposers.choose import Work
 
 Mask = NDArray[np.int32]
 

@@ -12,7 +12,7 @@ from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
 from oarlock.runner.batch import VERIFY_SIZES, Arranger, Layout, logit_sizes, step_shapes
-from oarlock.runner.proposers import Work, make_proposers, stops_early
+from oarlock.runner.proposers.choose import Work, make_proposers, stops_early
 from oarlock.runner.resample import Mask, Resampler
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads

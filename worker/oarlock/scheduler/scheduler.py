@@ -32,7 +32,7 @@ from oarlock.scheduler.budget import PrefillBudget
 from oarlock.scheduler.cache.pages import PagePool
 from oarlock.scheduler.queue import FairQueue
 from oarlock.scheduler.sequence import NO_SLOT, Sequence, page_count
-from oarlock.scheduler.speculation import Choice, Outcome, Speculator
+from oarlock.scheduler.speculation.policy import Choice, Outcome, Speculator
 
 _GROWTH_PAGES = 64  # At most this many are left free after a sequence's pages, so that they stay consecutive.
 

@@ -6,8 +6,8 @@ from hashlib import sha256
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepResult
 from oarlock.core.requests import Output, Request
-from oarlock.scheduler.mask_pace import MaskPace
-from oarlock.scheduler.speculation import Record
+from oarlock.scheduler.masks import MaskPace
+from oarlock.scheduler.speculation.policy import Record
 
 NO_SLOT = -1
 

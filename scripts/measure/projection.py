@@ -17,7 +17,7 @@ from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.models.sharding import Shard
 from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
 from oarlock.scheduler.scheduler import Scheduler
-from oarlock.scheduler.speculation import Speculator, seconds_for
+from oarlock.scheduler.speculation.policy import Speculator, seconds_for
 from oarlock.weights.sources.config import read_spec
 
 
