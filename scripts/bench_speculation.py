@@ -38,9 +38,9 @@ def measure(client: Client, prompts: Sequence[str], max_tokens: int, temperature
         tokens += sum(len(chunk.token_ids) for chunk in chunks)
         seconds += time.perf_counter() - began
     [after] = client.status().replicas
-    guesses, right = after.guesses - before.guesses, after.right_guesses - before.right_guesses
-    acceptance = f"{right / guesses:.1%} of {guesses} guesses accepted" if guesses else "no guesses"
-    return f"{1e3 * seconds / tokens:.3f} ms a token, {tokens / (tokens - right):.2f} tokens a pass, {acceptance}"
+    drafted, accepted = after.guesses - before.guesses, after.right_guesses - before.right_guesses
+    acceptance = f"{accepted / drafted:.1%} of {drafted} draft tokens accepted" if drafted else "no draft tokens"
+    return f"{1e3 * seconds / tokens:.3f} ms a token, {tokens / (tokens - accepted):.2f} tokens a pass, {acceptance}"
 
 
 def project(args: argparse.Namespace, cache: Path) -> None:
@@ -59,11 +59,11 @@ def project(args: argparse.Namespace, cache: Path) -> None:
 
 
 def describe(tally: Tally) -> str:
-    rounds = max(tally.draft_rounds, 1)
+    steps = max(tally.draft_steps, 1)
     return (
-        f"{1e3 * tally.seconds / tally.tokens:.3f} ms a token; {tally.draft_rounds} rounds of the draft, each with "
-        f"{tally.draft_guesses / rounds:.2f} guesses and {tally.draft_tokens / rounds:.2f} tokens; "
-        f"{tally.lookup_rounds} of lookup; {tally.plain_steps} plain steps"
+        f"{1e3 * tally.seconds / tally.tokens:.3f} ms a token; {tally.draft_steps} steps of the draft, each with "
+        f"{tally.draft_tokens / steps:.2f} drafted and {tally.tokens_from_drafts / steps:.2f} tokens; "
+        f"{tally.lookup_steps} of lookup; {tally.plain_steps} plain steps"
     )
 
 

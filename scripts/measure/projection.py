@@ -1,4 +1,4 @@
-"""Projects a large model's time a token: a small model runs the rounds that the large one's costs would choose."""
+"""Projects a large model's time a token: a small model runs the steps that the large one's costs would choose."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -28,27 +28,27 @@ class Tally:
     tokens: int = 0
     seconds: float = 0
     plain_steps: int = 0
-    lookup_rounds: int = 0
-    draft_rounds: int = 0
-    draft_guesses: int = 0
+    lookup_steps: int = 0
+    draft_steps: int = 0
     draft_tokens: int = 0
+    tokens_from_drafts: int = 0
 
     def add(self, costs: Costs, plan: StepPlan, result: StepResult, tokens: int) -> None:
-        [row] = plan.segments
+        [segment] = plan.segments
         self.tokens += tokens
         if not plan.verify:
             self.plain_steps += 1
             self.seconds += costs.plain[1]
             return
-        self.seconds += seconds_for(costs.verify, row.count + plan.verify.alternates)
+        self.seconds += seconds_for(costs.verify, segment.count + plan.verify.alternates)
         if plan.verify.proposer == "lookup":
-            self.lookup_rounds += 1
+            self.lookup_steps += 1
             return
-        guesses = row.count - 1 - result.token_ids.count(NOT_DRAFTED)
-        self.seconds += guesses * costs.guess[1]
-        self.draft_rounds += 1
-        self.draft_guesses += guesses
-        self.draft_tokens += tokens
+        drafted = segment.count - 1 - result.token_ids.count(NOT_DRAFTED)
+        self.seconds += drafted * costs.guess[1]
+        self.draft_steps += 1
+        self.draft_tokens += drafted
+        self.tokens_from_drafts += tokens
 
 
 class Projector:
@@ -73,7 +73,7 @@ class Projector:
             self._runner.warm_up(lambda done, total: None)
 
     def run(self, requests: Iterable[Request]) -> Tally:
-        """One after another. As in a server, a round that is launched before a stop is seen counts for nothing."""
+        """One after another. As in a server, a step that is launched before a stop is seen counts for nothing."""
         scheduler, runner, tally = self._scheduler, self._runner, Tally()
         plans: deque[StepPlan] = deque()
         with self._buffers.on(self._buffers.compute_stream):

@@ -1,4 +1,4 @@
-"""The projection prices the rounds that a small model really runs."""
+"""The projection prices the verify steps that a small model really runs."""
 
 import pytest
 
@@ -8,10 +8,10 @@ from scripts.measure.projection import Projector
 from tests.support.checkpoints import write_tiny_llama
 
 
-def test_every_token_and_every_guess_is_counted_once(tmp_path):
+def test_every_token_and_every_draft_token_is_counted_once(tmp_path):
     costs = Costs({1: 5}, {1: 1}, {8: 6}, position=0, lookup=False, stops_early=True)
     projector = Projector(write_tiny_llama(tmp_path / "model"), costs, tmp_path / "kernels")
     tally = projector.run(Request(index, [index, 5, 9], 40) for index in range(2))
-    assert tally.tokens == 2 * 39 == tally.draft_tokens + tally.plain_steps
-    assert 0 < tally.draft_rounds < tally.draft_tokens <= tally.draft_rounds + tally.draft_guesses
-    assert tally.seconds == pytest.approx(5 * tally.plain_steps + 6 * tally.draft_rounds + tally.draft_guesses)
+    assert tally.tokens == 2 * 39 == tally.tokens_from_drafts + tally.plain_steps
+    assert 0 < tally.draft_steps < tally.tokens_from_drafts <= tally.draft_steps + tally.draft_tokens
+    assert tally.seconds == pytest.approx(5 * tally.plain_steps + 6 * tally.draft_steps + tally.draft_tokens)

@@ -1,4 +1,4 @@
-"""Masks, some of them late, in rounds of speculation and in plain steps, on every back end."""
+"""Masks, some of them late, in verify steps and in plain steps, on every back end."""
 
 import random
 
@@ -46,9 +46,9 @@ def test_neither_late_masks_nor_speculation_change_a_token(tmp_path, target):
         replace(free, id=index, max_tokens=10, sampling=each, constraint=Constraint("regex", ""))
         for index, each in enumerate(SAMPLINGS)
     ]
-    plain, guessing = (start(folder, target, speculation=mode, prefix_cache=False) for mode in ("off", "always"))
+    plain, speculative = (start(folder, target, speculation=mode, prefix_cache=False) for mode in ("off", "always"))
     *masked, unmasked = want = run(plain, [*constrained, free], is_late=lambda: False)
     assert all(token % (index + 2) == 0 for tokens in masked for index, token in enumerate(tokens))
     assert unmasked == plain.run(free)[0][0]
-    assert run(guessing, [*constrained, free], is_late=lambda: pick.random() < 0.3) == want
-    assert guessing.scheduler.accepted_tokens
+    assert run(speculative, [*constrained, free], is_late=lambda: pick.random() < 0.3) == want
+    assert speculative.scheduler.accepted_tokens

@@ -80,7 +80,7 @@ def test_logprobs_match_transformers_through_every_path(checkpoint, target):
 
 def test_a_request_has_the_same_bits_alone_and_among_others(checkpoint, target):
     if target is None:
-        pytest.skip("promised of the kernels, not of torch's products")
+        pytest.skip("promised of the kernels, not of torch's matmuls")
     rank = LocalRank(checkpoint[0], target, pages=512, max_streams=32, step_tokens=32, prefix_cache=False).warm_up()
     batch = prompts(400, *range(1, 32))
     among_others = generate(rank, batch, 60)
@@ -125,14 +125,14 @@ def test_an_adapter_applies_over_act_order_weights(target, tmp_path):
             continue
         parameter.data = source.linear(module, shape, *map(range, shape)).dequantize(torch.float32).cpu()
         if module.endswith("_proj") and not module.endswith("0.self_attn.k_proj"):
-            shrink, expand = (torch.randn(size, generator=generator) for size in ((11, shape[1]), (shape[0], 11)))
-            adapter[module] = LoraWeight(shrink / shape[1] ** 0.5, expand / 6)
+            lora_a, lora_b = (torch.randn(size, generator=generator) for size in ((11, shape[1]), (shape[0], 11)))
+            adapter[module] = LoraWeight(lora_a / shape[1] ** 0.5, lora_b / 6)
             parameter.data += adapter[module].lora_b @ adapter[module].lora_a
 
     with rank.context.buffers.on(rank.stream):
         rank.runner.load_adapter(1, adapter)
         for (prompt,) in (prompts(20), prompts(90)):
             admission = Admission(0, prompt, len(prompt), WITH_LOGPROBS, score=True, adapter=1)
-            row = Segment(0, 0, len(prompt) - 1, len(prompt) - 1)
-            rank.runner.launch(StepPlan([admission], [PageGrant(0, 0, list(range(6)))], [row]))
+            segment = Segment(0, 0, len(prompt) - 1, len(prompt) - 1)
+            rank.runner.launch(StepPlan([admission], [PageGrant(0, 0, list(range(6)))], [segment]))
             assert_logprobs_agree(model, prompt, rank.runner.collect().logprobs, exact=target is None)

@@ -1,4 +1,4 @@
-"""Rounds of speculation give the tokens of plain decoding, on every back end."""
+"""Verify steps give the tokens of plain decoding, on every back end."""
 
 import pytest
 import torch
@@ -42,19 +42,19 @@ def start(folder, target, adapter=None, **settings):
 
 
 def assert_same_as_plain(folder, target, batches, **settings):
-    """Returns the share of right guesses."""
-    guessing = start(folder, target, **settings)
+    """Returns the share of accepted draft tokens."""
+    speculative = start(folder, target, **settings)
     plain = start(folder, target, **settings | {"speculation": "off"})
     for batch in batches:
-        for (tokens, logprobs), (want, want_logprobs) in zip(guessing.run(*batch), plain.run(*batch), strict=True):
+        for (tokens, logprobs), (want, want_logprobs) in zip(speculative.run(*batch), plain.run(*batch), strict=True):
             assert tokens == want
             assert logprobs == (want_logprobs if target else pytest.approx(want_logprobs, abs=1e-4))
-    assert guessing.scheduler.used_pages == 0
-    return guessing.scheduler.accepted_tokens / guessing.scheduler.draft_tokens
+    assert speculative.scheduler.used_pages == 0
+    return speculative.scheduler.accepted_tokens / speculative.scheduler.draft_tokens
 
 
 def batches(target):
-    """One row has second guesses, five have none, and the last batch is more than the pool holds."""
+    """One segment has alternates, five have none, and the last batch is more than the pool holds."""
     if target and target.emulated:
         return [[Request(0, prompts(12)[0], 24, SAMPLINGS[2])]]
     alone = [[Request(0, prompts(20)[0], 70, sampling)] for sampling in SAMPLINGS]
@@ -73,12 +73,12 @@ def test_a_self_draft_changes_nothing(tmp_path, target, family, settings):
     if target and target.emulated and (family != "llama3" or settings):
         pytest.skip("slow to emulate")
     if settings and not target:
-        settings = settings | {"fp8_kv": False}  # Rounding to FP8 would magnify the last bits of torch's products.
+        settings = settings | {"fp8_kv": False}  # Rounding to FP8 would magnify the last bits of torch's matmuls.
     write_family(family, tmp_path)
     assert 0.4 < assert_same_as_plain(tmp_path, target, batches(target), speculation="always", **settings) < 1
 
 
-# Even the model's twin misses a few: a plain step after a round may leave it without one position's keys.
+# Even the model's twin misses a few: a plain step after a verify step may leave it without one position's keys.
 @pytest.mark.parametrize(("noise", "least", "most"), [(0, 0.98, 1), (0.15, 0.2, 0.9)])
 def test_a_draft_model_changes_nothing(tmp_path, target, noise, least, most):
     if target and target.emulated and not noise:
@@ -102,11 +102,11 @@ def test_lookup_follows_a_repetition_and_changes_nothing(tmp_path, target, monke
     assert 0.3 < assert_same_as_plain(write_tiny_llama(tmp_path), target, requests, speculation="always") < 1
 
 
-def test_rows_with_and_without_an_adapter_share_a_round(tmp_path, target):
+def test_segments_with_and_without_an_adapter_share_a_verify_step(tmp_path, target):
     if target and target.emulated:
         pytest.skip("slow to emulate")
-    shrink, expand = torch.randn(2, 8, 256, generator=torch.Generator().manual_seed(0)) / 8
-    adapter = {"model.layers.1.self_attn.o_proj": LoraWeight(shrink, expand.T)}
+    lora_a, lora_b = torch.randn(2, 8, 256, generator=torch.Generator().manual_seed(0)) / 8
+    adapter = {"model.layers.1.self_attn.o_proj": LoraWeight(lora_a, lora_b.T)}
     requests = [Request(i, prompts(12)[0], 40, SAMPLINGS[0], adapter=name) for i, name in enumerate((0, None))]
     options = {"speculation": "always", "lora_folder": ".", "adapter": adapter}
     assert assert_same_as_plain(write_tiny_llama(tmp_path), target, [requests], **options) > 0.4

@@ -69,16 +69,16 @@ class Device:
         self.context_per_token = context_per_token
         self.slots = {}
         self.acceptance, self.luck = 0.7, random.Random(0)
-        self.overconfident = False  # The draft is sure of every guess.
-        self.drafted = []  # For each round, the draft's passes.
+        self.overconfident = False  # The draft is sure of every token.
+        self.drafted = []  # For each verify step, the draft's passes.
         self.adapters = {NO_ADAPTER: None}
         self.kv = [-1] * (pages * PAGE_TOKENS)
 
     def run(self, plan):
         self.check_limits(plan.segments)
         for load in plan.adapter_loads:
-            assert 0 <= load.slot < ADAPTER_SLOTS
-            self.adapters[load.slot] = load.adapter
+            assert 0 <= load.adapter_slot < ADAPTER_SLOTS
+            self.adapters[load.adapter_slot] = load.adapter
         for admission in plan.admissions:
             assert 0 <= admission.slot < self.limits.slots
             self.slots[admission.slot] = Slot(admission)
@@ -90,70 +90,72 @@ class Device:
             self.slots[rewind.slot].length = rewind.length
             del self.slots[rewind.slot].tokens[rewind.length + 1 :]
         if plan.verify:
-            return self.run_round(plan.segments, plan.verify)
-        # As on a GPU, every row writes its keys before any row attends.
-        rows = [(self.slots[row.slot], row) for row in plan.segments]
-        written = [cell for slot, row in rows for cell in self.write(slot, row)]
+            return self.run_verify(plan.segments, plan.verify)
+        # As on a GPU, every segment writes its keys before any segment attends.
+        segments = [(self.slots[segment.slot], segment) for segment in plan.segments]
+        written = [cell for slot, segment in segments for cell in self.write(slot, segment)]
         assert len(written) == len(set(written))
         result = StepResult([], [], {})
-        for slot, row in rows:
-            for position in range(slot.length - row.logits, slot.length):
+        for slot, segment in segments:
+            for position in range(slot.length - segment.logits, slot.length):
                 self.sample(slot, position, result)
         return result
 
-    def guess(self, rows, floor):
-        """For each row, the chance of each guess that is made. Most guesses are certain, and the rest a toss-up."""
-        chances, confidences = [[] for _ in rows], [float(row.count > 1) for row in rows]
+    def propose(self, segments, floor):
+        """For each segment, the chance of each token that is drafted. Most are certain, and the rest a toss-up."""
+        chances, confidences = [[] for _ in segments], [float(segment.count > 1) for segment in segments]
         while any(confidences):
-            for index, row in enumerate(rows):
-                if len(chances[index]) < row.count - 1:
+            for index, segment in enumerate(segments):
+                if len(chances[index]) < segment.count - 1:
                     chance = min(0.5, self.acceptance) if self.luck.random() < 2 * (1 - self.acceptance) else 1
                     chances[index].append(chance)
                     confidences[index] *= 1 if self.overconfident else max(chance, 0.5)
-                confidences[index] *= len(chances[index]) < row.count - 1
-            if sum(confidences) <= floor * len(rows):
+                confidences[index] *= len(chances[index]) < segment.count - 1
+            if sum(confidences) <= floor * len(segments):
                 break
         return chances
 
-    def run_round(self, rows, round):
-        """A right guess is a plain step. A wrong one leaves rubbish in the cache."""
-        result, guesses = StepResult([], [], {}), self.guess(rows, round.confidence_floor)
-        self.drafted.append(max(map(len, guesses)) if round.proposer == "draft" else 0)
-        for row, chances in zip(rows, guesses, strict=True):
-            slot, right = self.slots[row.slot], True
-            assert slot.length + row.count < self.limits.max_context
+    def run_verify(self, segments, verify):
+        """An accepted draft token is a plain step. A rejected one leaves rubbish in the cache."""
+        result, drafts = StepResult([], [], {}), self.propose(segments, verify.confidence_floor)
+        self.drafted.append(max(map(len, drafts)) if verify.proposer == "draft" else 0)
+        for segment, chances in zip(segments, drafts, strict=True):
+            slot, accepted = self.slots[segment.slot], True
+            assert slot.length + segment.count < self.limits.max_context
             for position, chance in enumerate([*chances, 0], start=slot.length):
-                if right:
-                    list(self.write(slot, Segment(row.slot, CONTINUE, 1, 1)))
+                if accepted:
+                    list(self.write(slot, Segment(segment.slot, CONTINUE, 1, 1)))
                     self.sample(slot, position, result)
-                    right = result.token_ids[-1] >= 0 and self.luck.random() < chance
+                    accepted = result.token_ids[-1] >= 0 and self.luck.random() < chance
                 else:
                     self.kv[slot.cell(position)] = -1
                     result.token_ids.append(REJECTED)
                     result.logprobs.append(0)
-            unmade = row.count - 1 - len(chances)
-            result.token_ids.extend([NOT_DRAFTED] * unmade)
-            result.logprobs.extend([0] * unmade)
+            undrafted = segment.count - 1 - len(chances)
+            result.token_ids.extend([NOT_DRAFTED] * undrafted)
+            result.logprobs.extend([0] * undrafted)
         return result
 
-    def check_limits(self, rows):
-        assert len({row.slot for row in rows}) == len(rows) > 0
-        assert all(row.count >= 1 for row in rows)
-        assert sum(row.count for row in rows) <= self.limits.tokens
-        assert sum(row.logits for row in rows) <= self.limits.logits
-        chunks = [row for row in rows if row.start != CONTINUE]
-        assert rows[len(rows) - len(chunks) :] == chunks
-        cost = sum(row.count * (1 + (row.start + row.count / 2) / self.context_per_token) for row in chunks)
-        assert cost <= self.limits.tokens * (1.25 if len(chunks) == len(rows) else 1.05) + 1e-6 or [
-            row.count for row in chunks
+    def check_limits(self, segments):
+        assert len({segment.slot for segment in segments}) == len(segments) > 0
+        assert all(segment.count >= 1 for segment in segments)
+        assert sum(segment.count for segment in segments) <= self.limits.tokens
+        assert sum(segment.logits for segment in segments) <= self.limits.logits
+        chunks = [segment for segment in segments if segment.start != CONTINUE]
+        assert segments[len(segments) - len(chunks) :] == chunks
+        cost = sum(
+            segment.count * (1 + (segment.start + segment.count / 2) / self.context_per_token) for segment in chunks
+        )
+        assert cost <= self.limits.tokens * (1.25 if len(chunks) == len(segments) else 1.05) + 1e-6 or [
+            segment.count for segment in chunks
         ] == [1]
 
-    def write(self, slot, row):
-        start = slot.length if row.start == CONTINUE else row.start
+    def write(self, slot, segment):
+        start = slot.length if segment.start == CONTINUE else segment.start
         assert slot.length in (None, start)
-        slot.length = start + row.count
+        slot.length = start + segment.count
         assert slot.length <= len(slot.tokens) and slot.length < self.limits.max_context
-        assert row.logits == (row.count if slot.admission.score else slot.length == len(slot.tokens))
+        assert segment.logits == (segment.count if slot.admission.score else slot.length == len(slot.tokens))
         variant = self.adapters[slot.admission.adapter], slot.admission.long_rope
         for position in range(start, slot.length):
             previous = self.kv[slot.cell(position - 1)] if position else 0

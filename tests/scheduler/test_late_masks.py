@@ -60,5 +60,5 @@ def test_late_masks_change_no_token_under_preemption_and_speculation(seed, specu
 def test_a_slow_grammar_is_seldom_waited_for_and_costs_the_others_no_step():
     simulation = MaskedSimulation(lambda request_id: 2 if request_id == 0 else 0, pages=200)
     simulation.run(Request(0, [1], 200, constraint=ANY), Request(1, [2], 600, constraint=ANY), Request(2, [3], 600))
-    assert all({1, 2} <= {row.slot for row in plan.segments} for plan in simulation.plans[:600])
+    assert all({1, 2} <= {segment.slot for segment in plan.segments} for plan in simulation.plans[:600])
     assert simulation.waits <= 6

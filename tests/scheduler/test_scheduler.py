@@ -28,12 +28,12 @@ def test_a_prompt_is_chunked_and_nothing_is_planned_past_max_tokens():
     assert [plan.segments for plan in simulation.plans] == [*chunks, decode, decode]
 
 
-def test_chunks_shrink_with_depth_while_decodes_keep_their_rows():
+def test_chunks_shrink_with_depth_while_decodes_keep_their_segments():
     simulation = Simulation(tokens=64, pages=64, context_per_token=100)
     simulation.run(Request(0, prompt(1, 4), 60), Request(1, prompt(2, 500), 1))
-    shared = [plan.segments for plan in simulation.plans[1:] if any(row.slot == 1 for row in plan.segments)]
-    assert all(rows[0] == Segment(0, CONTINUE, 1, 1) for rows in shared)
-    counts = [rows[1].count for rows in shared]
+    shared = [plan.segments for plan in simulation.plans[1:] if any(segment.slot == 1 for segment in plan.segments)]
+    assert all(segments[0] == Segment(0, CONTINUE, 1, 1) for segments in shared)
+    counts = [segments[1].count for segments in shared]
     assert counts == sorted(counts, reverse=True) and counts[0] > 3 * counts[-2]
 
 
@@ -75,7 +75,7 @@ def test_prompts_still_get_long_runs_once_the_cache_has_filled_the_pool():
         scheduler.submit(Request(index, [index] * rng.randint(50, 900), rng.randint(20, 100)))
     while plan := scheduler.plan():
         tables += [grant.pages for grant in plan.grants if grant.index == 0]
-        entries = sum(row.logits for row in plan.segments)
+        entries = sum(segment.logits for segment in plan.segments)
         scheduler.commit(StepResult([0] * entries, [0.0] * entries, {}))
     consecutive = [second == first + 1 for pages in tables[-200:] for first, second in pairwise(pages)]
     assert sum(consecutive) > 0.9 * len(consecutive)
@@ -128,7 +128,7 @@ def test_pages_are_shared_within_an_adapter_and_the_least_recent_adapter_gives_u
     for index, adapter in enumerate(adapters):
         simulation.run(Request(index, prompt(1, 40), 1, adapter=adapter))
     assert [outputs[0].cached_tokens for outputs in simulation.outputs.values()] == [0, 0, 0, 32, 0, 32, 32]
-    loads = [(load.slot, load.adapter) for plan in simulation.plans for load in plan.adapter_loads]
+    loads = [(load.adapter_slot, load.adapter) for plan in simulation.plans for load in plan.adapter_loads]
     assert loads == [(0, 7), (1, 8), (1, 9), (1, 8)]
 
 

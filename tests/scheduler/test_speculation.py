@@ -1,10 +1,10 @@
-"""When to guess. Time here is simulated, from the costs that the scheduler is given."""
+"""When to draft. Time here is simulated, from the costs that the scheduler is given."""
 
 import pytest
 from msgspec.structs import replace
 
 from oarlock.core.requests import Request
-from oarlock.scheduler.speculation.policy import Outcome, Record, Speculator
+from oarlock.scheduler.speculation.policy import AcceptanceHistory, Outcome, Speculator
 from tests.scheduler.simulation import COSTS, Simulation, run_alone
 
 
@@ -20,10 +20,10 @@ def milliseconds(simulation, acceptance, streams=1, new_tokens=300):
     simulation.device.drafted.clear()
     simulation.device.acceptance = acceptance
     simulation.run(*(Request(index, [index], new_tokens) for index in range(streams)))
-    rounds = [plan.segments for plan in simulation.plans if plan.verify]
+    verify_steps = [plan.segments for plan in simulation.plans if plan.verify]
     return sum(of(COSTS.plain, len(plan.segments)) for plan in simulation.plans if not plan.verify) + sum(
-        guesses * of(COSTS.guess, len(rows)) + of(COSTS.verify, sum(row.count for row in rows))
-        for rows, guesses in zip(rounds, simulation.device.drafted, strict=True)
+        passes * of(COSTS.guess, len(segments)) + of(COSTS.verify, sum(segment.count for segment in segments))
+        for segments, passes in zip(verify_steps, simulation.device.drafted, strict=True)
     )
 
 
@@ -34,7 +34,7 @@ def speed_up(acceptance, streams=1, new_tokens=300, costs=COSTS):
 
 @pytest.mark.parametrize("streams", [1, 4, 16])
 @pytest.mark.parametrize("overconfident", [False, True])
-def test_guesses_that_all_fail_cost_under_three_percent(streams, overconfident):
+def test_draft_tokens_that_all_fail_cost_under_three_percent(streams, overconfident):
     simulation, plain = simulate("auto"), milliseconds(simulate("off"), 0, streams)
     simulation.device.overconfident = overconfident
     assert 1 <= milliseconds(simulation, 0, streams) / plain < 1.03
@@ -43,16 +43,16 @@ def test_guesses_that_all_fail_cost_under_three_percent(streams, overconfident):
 
 
 @pytest.mark.parametrize("streams", [2, 4, 8])
-def test_a_stream_whose_guesses_all_fail_does_not_pay_for_the_gains_of_others(streams):
-    speculator, records = Speculator(COSTS, forced=False), [Record([7] * 20) for _ in range(streams)]
+def test_a_stream_whose_drafts_all_fail_does_not_pay_for_the_gains_of_others(streams):
+    speculator, histories = Speculator(COSTS, forced=False), [AcceptanceHistory([7] * 20) for _ in range(streams)]
     steps = 0
     for _ in range(300):  # The first stream gets one token from each.
-        choice = speculator.choose(records)
+        choice = speculator.choose(histories)
         steps += choice.steps if choice else 1
         if choice:
-            rights = [0] + [choice.depth] * (streams - 1)
+            counts = [0] + [choice.depth] * (streams - 1)
             speculator.learn(
-                choice, [Outcome(each, choice.depth, right) for each, right in zip(records, rights, strict=True)]
+                choice, [Outcome(each, choice.depth, count) for each, count in zip(histories, counts, strict=True)]
             )
     assert 1 < steps / 300 < 1.03
 
@@ -69,9 +69,9 @@ def test_a_draft_that_cannot_stop_early_gets_no_floor():
     assert {plan.verify.confidence_floor for plan in simulation.plans if plan.verify} == {0}
 
 
-def test_guesses_that_were_not_made_are_not_counted():
+def test_draft_tokens_that_were_not_made_are_not_counted():
     simulation = simulate("always")
-    simulation.device.guess = lambda rows, floor: [[1, 1][: row.count - 1] for row in rows]
+    simulation.device.propose = lambda segments, floor: [[1, 1][: segment.count - 1] for segment in segments]
     simulation.run(Request(0, [7], 60))
     assert simulation.plans[1].segments[0].count == 8
     assert simulation.scheduler.draft_tokens == simulation.scheduler.accepted_tokens == sum(simulation.device.drafted)
@@ -89,21 +89,21 @@ def test_a_draft_as_slow_as_the_model_is_never_used():
 
 def test_lookup_is_tried_only_where_the_latest_tokens_have_occurred_before():
     tokens = list(range(1, 30))
-    record = Record(tokens)
-    assert record.acceptance("lookup") == 0
+    history = AcceptanceHistory(tokens)
+    assert history.acceptance("lookup") == 0
     tokens += [5, 6, 7]
-    short_match = record.acceptance("lookup")
+    short_match = history.acceptance("lookup")
     tokens += range(8, 14)
-    assert 0 < short_match < record.acceptance("lookup")
+    assert 0 < short_match < history.acceptance("lookup")
     tokens.append(1)
-    assert record.acceptance("lookup") == 0
+    assert history.acceptance("lookup") == 0
 
 
-def test_guesses_past_a_stop_are_not_counted():
+def test_draft_tokens_past_a_stop_are_not_counted():
     stop = run_alone(Request(0, [7], 3))[0][-1]
     request = Request(0, [7], 50, stop_token_ids=frozenset({stop}))
     simulation = Simulation(tokens=64, logits=64, speculation="always")
     simulation.device.acceptance = 1
     simulation.run(request)
-    assert len(simulation.tokens(request)) == 3  # One from the prompt, one right guess, and the stop.
+    assert len(simulation.tokens(request)) == 3  # One from the prompt, one accepted draft token, and the stop.
     assert simulation.scheduler.draft_tokens == simulation.scheduler.accepted_tokens == 1

@@ -125,19 +125,19 @@ async def _time_cases(
             if length > info.max_context or (case.is_step and case.streams * length > info.kv_tokens):
                 print(f"{model:<18} {case.name:<60} does not fit")
                 continue
-            before = await _guesses(client)
+            before = await _draft_counts(client)
             readings = await timer.measure(case)
-            guesses, right = (now - then for now, then in zip(await _guesses(client), before, strict=True))
-            plain_steps = case.is_step and not guesses
+            drafted, accepted = (now - then for now, then in zip(await _draft_counts(client), before, strict=True))
+            plain_steps = case.is_step and not drafted
             for detail, value, unit in readings:
                 bandwidth = (info.step_bytes + _kv_bytes(spec, case)) / value / 1e9 if plain_steps else None
                 report.add(Figure(model, ", ".join(filter(None, (case.name, detail))), value, unit, bandwidth))
-            if guesses:
-                report.add(Figure(model, f"{case.name}, right of {guesses} guesses", 100 * right / guesses, "%"))
+            if drafted:
+                report.add(Figure(model, f"{case.name}, right of {drafted} guesses", 100 * accepted / drafted, "%"))
 
 
-async def _guesses(client: AsyncClient) -> tuple[int, int]:
-    """So far: those made, and those that were right."""
+async def _draft_counts(client: AsyncClient) -> tuple[int, int]:
+    """So far: the draft tokens, and those of them that were accepted."""
     replicas = (await client.status()).replicas
     return sum(each.guesses for each in replicas), sum(each.right_guesses for each in replicas)
 

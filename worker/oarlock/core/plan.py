@@ -13,11 +13,11 @@ from oarlock.core.requests import Sampling
 
 PAGE_TOKENS = 16
 NO_ADAPTER = -1
-CONTINUE = -1  # As a row's start: go on from the slot's length on the device.
-MAX_VERIFY_SEGMENTS = 16  # The most that a round of speculation has.
-LONGEST_MATCH = 16  # Lookup compares no more of a row's latest tokens.
-REJECTED = -2  # As a result's token: it came after a wrong guess.
-NOT_DRAFTED = -3  # Likewise: the draft had stopped before its guess.
+CONTINUE = -1  # As a segment's start: go on from the slot's length on the device.
+MAX_VERIFY_SEGMENTS = 16  # The most that a verify step has.
+LONGEST_MATCH = 16  # Lookup compares no more of a slot's latest tokens.
+REJECTED = -2  # As a result's token: it came after a rejected draft token.
+NOT_DRAFTED = -3  # Likewise: the draft had stopped before it.
 
 ProposerName = Literal["lookup", "draft"]
 
@@ -44,7 +44,7 @@ class PageGrant(Struct, frozen=True, array_like=True):
 
 
 class Rewind(Struct, frozen=True, array_like=True):
-    """Takes a slot back to `length` computed tokens, after a row whose mask came too late."""
+    """Takes a slot back to `length` computed tokens, after a segment whose mask came too late."""
 
     slot: int
     length: int
@@ -60,33 +60,33 @@ class Segment(Struct, frozen=True, array_like=True):
 
 
 class VerifyStep(Struct, frozen=True, array_like=True):
-    """All but the first of each row's tokens are guesses. Its slot advances past the right ones only."""
+    """All but the first of each segment's tokens are draft tokens. Its slot advances past the accepted ones."""
 
     proposer: ProposerName
-    alternates: int = 0  # Room for so many in each row. They also take the room of guesses that are not made.
-    confidence_floor: float = 0  # A draft stops when the rows' mean chance of no wrong guess is down to this.
+    alternates: int = 0  # Room for so many in each segment. They also take the room of tokens not drafted.
+    confidence_floor: float = 0  # A draft stops when the segments' mean chance of no rejection is down to this.
 
 
 class Costs(Struct, frozen=True):
     """Seconds, as measured at start-up, without attention."""
 
-    plain: dict[int, float]  # By rows, as is the next.
+    plain: dict[int, float]  # By segments, as is the next.
     guess: dict[int, float]  # Empty without a draft.
     verify: dict[int, float]  # By tokens.
     position: float  # To attend to one.
     lookup: bool
-    stops_early: bool  # The draft heeds a round's confidence_floor.
+    stops_early: bool  # The draft heeds a verify step's confidence_floor.
 
 
 class AdapterLoad(Struct, frozen=True, array_like=True):
     """Overwrites a slot of the adapter pool with an adapter that every rank has read."""
 
-    slot: int
+    adapter_slot: int
     adapter: int
 
 
 class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
-    """Admissions are applied before grants, and rows after all the rest. A slot has at most one row."""
+    """Admissions are applied before grants, and segments after all the rest. A slot has at most one segment."""
 
     admissions: list[Admission]
     grants: list[PageGrant]
@@ -102,7 +102,7 @@ def mask_words(token_limit: int) -> int:
 
 
 class StepResult(NamedTuple):
-    """One entry for each position that had logits, in the order of the plan's rows."""
+    """One entry for each position that had logits, in the order of the plan's segments."""
 
     token_ids: list[int]  # Sampled, or for a scored slot its next token. -1 if not finite, REJECTED or NOT_DRAFTED.
     logprobs: list[float]  # Meaningful only where the slot asked for logprobs or is scored.

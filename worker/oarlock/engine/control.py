@@ -1,4 +1,4 @@
-"""What a rank does beside its steps, on threads of their own: it sends pulses, and it reads adapters."""
+"""What a rank does beside its steps, on threads of their own: it sends heartbeats, and it reads adapters."""
 
 import json
 import os
@@ -27,7 +27,7 @@ from oarlock.core.messages import (
 from oarlock.core.settings import RankConfig
 from oarlock.models.spec import ModelSpec
 
-if TYPE_CHECKING:  # Pulses start before torch is imported, so that a hang in that import is seen too.
+if TYPE_CHECKING:  # Heartbeats start before torch is imported, so that a hang in that import is seen too.
     from oarlock.weights.formats.lora import Adapter
 
 
@@ -42,13 +42,13 @@ class Control:
         self._step_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._channel = Channel.connect(config.control_address, config.secret, ToControl)
         self._sending = threading.Lock()
-        for job in (self._send_pulses, self._read_adapters):
+        for job in (self._send_heartbeats, self._read_adapters):
             threading.Thread(target=job, daemon=True).start()
 
     def report_memory(self, used_bytes: int, total_bytes: int) -> None:
-        """Later pulses add what this rank takes from now on. Other processes on its device do not move them."""
+        """Later heartbeats add what this rank takes from now on. Other processes on its device do not move them."""
         self._status = replace(self._status, used_bytes=used_bytes - self._own_bytes(), total_bytes=total_bytes)
-        self._send_pulse()
+        self._send_heartbeat()
 
     def close(self) -> None:
         self._channel.close()
@@ -57,7 +57,7 @@ class Control:
         with self._sending:
             self._channel.send(message)
 
-    def _send_pulse(self) -> None:
+    def _send_heartbeat(self) -> None:
         # A step on a CPU may take minutes, so there any computing counts. Waiting for a stuck GPU computes too.
         progress = time.clock_gettime_ns(self._step_clock) if self._config.device == "cpu" else self.steps
         if (status := self._status).total_bytes:
@@ -69,12 +69,12 @@ class Control:
             return psutil.Process().memory_info().rss
         import torch
 
-        return torch.cuda.memory_reserved(self._config.device)  # No CUDA call, so a stuck GPU cannot stop the pulses.
+        return torch.cuda.memory_reserved(self._config.device)  # No CUDA call, which a stuck GPU would block.
 
-    def _send_pulses(self) -> None:
+    def _send_heartbeats(self) -> None:
         with suppress(ChannelClosed):
             while True:
-                self._send_pulse()
+                self._send_heartbeat()
                 time.sleep(HEARTBEAT_SECONDS)
 
     def _read_adapters(self) -> None:

@@ -20,7 +20,7 @@ def lead(
     followers: Sequence[Channel],
     scheduler: Scheduler,
     runner: Runner,
-    guide: GrammarManager,
+    grammars: GrammarManager,
     control: Control,
 ) -> NoReturn:
     """Until a channel closes."""
@@ -31,29 +31,29 @@ def lead(
         _carry_out(message, runner, control)
 
     while True:
-        for message in driver.receive(wait=scheduler.idle and guide.idle):
+        for message in driver.receive(wait=scheduler.idle and grammars.idle):
             if isinstance(message, Request):
-                (guide if message.constraint else scheduler).submit(message)
+                (grammars if message.constraint else scheduler).submit(message)
             elif isinstance(message, Cancel):
                 scheduler.cancel(message.id)
-                guide.cancel(message.id)
+                grammars.cancel(message.id)
             else:
                 order(message)
-        guide.poll()
+        grammars.poll()
         plan = scheduler.plan()
         if plan is not None:
             order(plan)
         stalled, outputs = plan is None and not runner.steps_in_flight, []
         if runner.steps_in_flight == STEPS_IN_FLIGHT or (plan is None and runner.steps_in_flight):
             outputs = scheduler.commit(runner.collect())
-        outputs += guide.advance(outputs)
+        outputs += grammars.advance(outputs)
         if outputs or scheduler.idle:
-            guesses = scheduler.draft_tokens, scheduler.accepted_tokens
-            driver.send(Outputs(outputs, scheduler.used_pages, *guesses, scheduler.running))
+            counts = scheduler.draft_tokens, scheduler.accepted_tokens
+            driver.send(Outputs(outputs, scheduler.used_pages, *counts, scheduler.running))
         if runner.awaits_masks:
-            guide.settle()
-        elif stalled and not guide.idle:
-            guide.wait(driver)
+            grammars.settle()
+        elif stalled and not grammars.idle:
+            grammars.wait(driver)
             control.steps += 1  # Waiting for a grammar is not a hang.
 
 
@@ -71,6 +71,6 @@ def _carry_out(message: ToFollower, runner: Runner, control: Control) -> None:
         control.adapters.pop(message.id, None)  # A broken one was never kept.
         return
     for load in message.adapter_loads:
-        runner.load_adapter(load.slot, control.adapters[load.adapter])
+        runner.load_adapter(load.adapter_slot, control.adapters[load.adapter])
     runner.launch(message)
     control.steps += 1

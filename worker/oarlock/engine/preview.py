@@ -22,8 +22,8 @@ _H100_BYTES = 85 * 10**9
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
-    """For products of one role, format and shape."""
+class MatmulChoice:
+    """For matmuls of one role, format and shape."""
 
     role: str
     weight: str
@@ -54,12 +54,12 @@ def memory_needs(decoder: Decoder, draft: Decoder | None = None) -> dict[str, in
     }
 
 
-def choices(decoder: Decoder) -> list[Choice]:
-    """One for each product."""
+def choices(decoder: Decoder) -> list[MatmulChoice]:
+    """One for each matmul."""
     shapes = step_shapes(decoder.context.limits, adapters=False)
     decode, prefill = ([shape for shape in shapes if shape.decoding == phase] for phase in (True, False))
     return [
-        Choice(each.role, _describe(each.matrix), _ranges(each, decode), _ranges(each, prefill))
+        MatmulChoice(each.role, _describe(each.matrix), _ranges(each, decode), _ranges(each, prefill))
         for each in decoder.projections
     ]
 

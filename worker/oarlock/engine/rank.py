@@ -25,7 +25,7 @@ from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation.policy import Speculator
 
 _CONNECT_SECONDS = 60
-_ATTENTION_SLOWDOWN = 1.5  # Prefill attention reaches this much less of the GPU's arithmetic than the products do.
+_ATTENTION_SLOWDOWN = 1.5  # Prefill attention reaches this much less of the GPU's arithmetic than the matmuls do.
 
 
 def run_rank(config: RankConfig, control: Control) -> None:
@@ -79,9 +79,9 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
         Speculator(costs, forced=config.settings.speculation == "always") if costs else None,
     )
     setup = Setup(config.folder, config.token_limit, config.eos_ids, config.settings.most_requests)
-    guide = stack.enter_context(closing(GrammarManager(setup, scheduler, runner)))
+    grammars = stack.enter_context(closing(GrammarManager(setup, scheduler, runner)))
     upstream.send(ready)
-    lead(upstream, followers, scheduler, runner, guide, control)
+    lead(upstream, followers, scheduler, runner, grammars, control)
 
 
 def _connect(config: RankConfig, collectives: Collectives) -> tuple[Channel, list[Channel]]:
@@ -103,11 +103,11 @@ def _memory(device: torch.device) -> tuple[int, int]:
 
 
 def _context_per_token(spec: ModelSpec) -> float:
-    """The context at which a token's attention takes as long as its products."""
-    products = attention = 0
+    """The context at which a token's attention takes as long as its matmuls."""
+    matmuls = attention = 0
     for layer in spec.layers:
         heads = layer.attention
         head_width = heads.key_dim + heads.value_dim
-        products += spec.hidden * ((heads.query_heads + heads.kv_heads) * head_width + 3 * layer.mlp.intermediate)
+        matmuls += spec.hidden * ((heads.query_heads + heads.kv_heads) * head_width + 3 * layer.mlp.intermediate)
         attention += heads.query_heads * head_width
-    return products / attention / _ATTENTION_SLOWDOWN
+    return matmuls / attention / _ATTENTION_SLOWDOWN

@@ -1,4 +1,4 @@
-"""Lays a plan's rows out as one batch of tokens, padded to a size that has a CUDA graph."""
+"""Lays a plan's segments out as one batch of tokens, padded to a size that has a CUDA graph."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ VERIFY_SIZES = [8, 16, MAX_VERIFY_TOKENS]
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
+class Batch:
     shape: StepShape
     logits: int  # Rows of results, padding included.
     result_rows: list[int]  # Where the plan's results will be, in its order,
@@ -43,7 +43,7 @@ def step_shapes(limits: StepLimits, adapters: bool) -> list[StepShape]:
 
 
 def logit_sizes(limits: StepLimits) -> list[int]:
-    """Every count of logits that a tiled step's are padded to."""
+    """Every count of logits that a prefill step's are padded to."""
     return _sizes(8, limits.logits)
 
 
@@ -51,7 +51,7 @@ def padded(count: int, sizes: list[int]) -> int:
     return sizes[bisect_left(sizes, count)]
 
 
-class Arranger:
+class BatchBuilder:
     def __init__(self, state: DeviceState, uploads: Uploads) -> None:
         self._state = state
         self._uploads = uploads
@@ -61,27 +61,27 @@ class Arranger:
         }
         self._logit_sizes = logit_sizes(state.limits)
 
-    def arrange(self, rows: Sequence[Segment], adapters: bool, round: VerifyStep | None) -> Layout:
-        """Uploads the rows too."""
-        counts = [row.count + (min(round.alternates, row.count - 1) if round else 0) for row in rows]
-        if round:
-            self._uploads.put(self._state.confidence_floor, 0, np.float32(round.confidence_floor).view(np.int32))
+    def build(self, segments: Sequence[Segment], adapters: bool, verify: VerifyStep | None) -> Batch:
+        """Uploads the segments too."""
+        counts = [segment.count + (min(verify.alternates, segment.count - 1) if verify else 0) for segment in segments]
+        if verify:
+            self._uploads.put(self._state.confidence_floor, 0, np.float32(verify.confidence_floor).view(np.int32))
             shape = StepShape(padded(sum(counts), VERIFY_SIZES), False, adapters, Purpose.VERIFY)
         else:
-            decoding = all(row.start == CONTINUE for row in rows)
+            decoding = all(segment.start == CONTINUE for segment in segments)
             shape = StepShape(padded(sum(counts), self._token_sizes[decoding]), decoding, adapters)
-        tiled, first_token = shape.prefill, 0
+        prefill, first_token = shape.prefill, 0
         words: list[int] = []
         result_rows: list[int] = []
         result_slots: list[int] = []
-        for row, count in zip(rows, counts, strict=True):
-            first_logits = len(result_rows) if tiled else first_token + row.count - row.logits
-            logits, guesses = (count, row.count - 1) if round else (row.logits, 0)
-            words += (row.slot, row.start, count, logits, first_token, first_logits, guesses)
-            result_rows += range(first_logits, first_logits + row.logits)
-            result_slots += [row.slot] * row.logits
+        for segment, count in zip(segments, counts, strict=True):
+            first_logits = len(result_rows) if prefill else first_token + segment.count - segment.logits
+            logits, drafts = (count, segment.count - 1) if verify else (segment.logits, 0)
+            words += (segment.slot, segment.start, count, logits, first_token, first_logits, drafts)
+            result_rows += range(first_logits, first_logits + segment.logits)
+            result_slots += [segment.slot] * segment.logits
             first_token += count
         self._uploads.put(self._state.segments, 0, words)
-        self._uploads.put(self._state.segment_count, 0, len(rows))
-        logits = shape.tokens if not tiled else padded(len(result_rows), self._logit_sizes) if result_rows else 0
-        return Layout(shape, logits, result_rows, result_slots)
+        self._uploads.put(self._state.segment_count, 0, len(segments))
+        logits = shape.tokens if not prefill else padded(len(result_rows), self._logit_sizes) if result_rows else 0
+        return Batch(shape, logits, result_rows, result_slots)

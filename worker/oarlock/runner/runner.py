@@ -11,7 +11,7 @@ from oarlock.core.plan import MAX_VERIFY_SEGMENTS, Costs, Segment, StepPlan, Ste
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
-from oarlock.runner.batch import VERIFY_SIZES, Arranger, Layout, logit_sizes, step_shapes
+from oarlock.runner.batch import VERIFY_SIZES, Batch, BatchBuilder, logit_sizes, step_shapes
 from oarlock.runner.proposers.choose import Work, make_proposers, stops_early
 from oarlock.runner.resample import Mask, Resampler
 from oarlock.runner.slots import Slots
@@ -22,7 +22,7 @@ STEPS_IN_FLIGHT = 2
 
 
 def step_work(decoder: Decoder, token_limit: int, verifies: bool = True) -> Work:
-    """By a step's shape, or by the count of logits that finish a tiled step."""
+    """By a step's shape, or by the count of logits that finish a prefill step."""
     limits, adapters = decoder.context.limits, decoder.context.settings.adapter_slots > 0
     shapes = step_shapes(limits, adapters)
     if decoder.context.shard.ranks > 1:
@@ -53,7 +53,7 @@ class Runner:
         self._state = context.backend.state
         self._uploads = Uploads(self._state.words, buffers)
         self._slots = Slots(self._state, self._uploads, token_limit)
-        self._arranger = Arranger(self._state, self._uploads)
+        self._builder = BatchBuilder(self._state, self._uploads)
         self._proposers = make_proposers(decoder, draft, token_limit)
         self._work = step_work(decoder, token_limit, bool(self._proposers))  # `warm_up` turns each into a graph.
         for proposer in self._proposers.values():
@@ -61,13 +61,13 @@ class Runner:
         self._resampler = Resampler(decoder, token_limit)
         self._work |= self._resampler.work
         self._downloads = deque(_Download(self._state, buffers) for _ in range(STEPS_IN_FLIGHT))
-        self._in_flight: deque[tuple[Layout, dict[int, int], _Download]] = deque()
+        self._in_flight: deque[tuple[Batch, dict[int, int], _Download]] = deque()
         self._arranged: tuple[list[Segment], VerifyStep | None] = [], None
         self._launches: list[Hashable] = []
-        self._layout = Layout(StepShape(0), 0, [], [])
-        self._constrained_rows: dict[int, int] = {}  # Of the layout's logits, by slot.
+        self._batch = Batch(StepShape(0), 0, [], [])
+        self._constrained_rows: dict[int, int] = {}  # Of the batch's logits, by slot.
         self._computed = context.buffers.event()
-        self.awaits_masks = False  # Then the latest step needs `redraw`, before the next launch and its own `collect`.
+        self.awaits_masks = False  # The latest step needs `resample`, before the next launch and its own `collect`.
 
     @property
     def steps_in_flight(self) -> int:
@@ -93,7 +93,7 @@ class Runner:
             on_progress(done, len(self._work))
 
     def measure_costs(self) -> Costs | None:
-        """Times steps that have no rows, for the choice of when to guess. Every rank must call it."""
+        """Times steps that have no segments, for the choice of when to draft. Every rank must call it."""
         if not self._proposers:
             return None
         buffers = self._decoder.context.buffers
@@ -114,7 +114,7 @@ class Runner:
         counts = sorted({1, min(8, counts[-1]), counts[-1]})
         plain = {count: seconds(StepShape(count, True)) for count in counts}
         draft = self._proposers.get("draft")
-        guess = {count: seconds(draft.guess(count, 2, False)[-1]) for count in counts} if draft else {}
+        guess = {count: seconds(draft.propose(count, 2, False)[-1]) for count in counts} if draft else {}
         verify = {size: seconds(StepShape(size, purpose=Purpose.VERIFY)) for size in VERIFY_SIZES}
         self._state.drafted.zero_()
         position = plain[1] * self._decoder.kv_cache.token_bytes / self._decoder.step_bytes
@@ -131,14 +131,14 @@ class Runner:
             self._slots.grant(plan.grants)
         for rewind in plan.rewinds:
             self._slots.rewind(rewind)
-        # In steady decoding the rows repeat, and the device already has them.
+        # In steady decoding the segments repeat, and the device already has them.
         if (plan.segments, plan.verify) != self._arranged or plan.admissions:
             self._arrange(plan)
         self._uploads.flush()
         for key in self._launches:
             self._work[key]()
         self._downloads.rotate()
-        self._in_flight.append((self._layout, dict(self._slots.top_logprobs), self._downloads[0]))
+        self._in_flight.append((self._batch, dict(self._slots.top_logprobs), self._downloads[0]))
         if not self._constrained_rows:
             self._download()
         elif self._decoder.context.shard.rank > 0:
@@ -151,41 +151,41 @@ class Runner:
         """Ends the latest step, once all before it are collected. `masks` are by slot; one left out draws nonsense."""
         if self.awaits_masks:
             self._resampler.upload({self._constrained_rows[slot]: mask for slot, mask in masks.items()})
-        self._work[self._resampler.key(self._layout.logits)]()
+        self._work[self._resampler.key(self._batch.logits)]()
         self._download()
         self.awaits_masks = False
 
     def _download(self) -> None:
-        logits, download = self._layout.logits, self._downloads[0]
+        logits, download = self._batch.logits, self._downloads[0]
         download.words[:logits].copy_(self._state.results[:logits], non_blocking=True)
         download.done.record()
 
     def _arrange(self, plan: StepPlan) -> None:
         adapted = self._slots.adapted
-        adapters = bool(adapted) and any(row.slot in adapted for row in plan.segments)
+        adapters = bool(adapted) and any(each.slot in adapted for each in plan.segments)
         self._arranged = plan.segments, plan.verify
-        self._layout = layout = self._arranger.arrange(plan.segments, adapters, plan.verify)
+        self._batch = batch = self._builder.build(plan.segments, adapters, plan.verify)
         constrained = self._slots.constrained
-        results = zip(layout.result_slots, layout.result_rows, strict=True) if constrained else ()
+        results = zip(batch.result_slots, batch.result_rows, strict=True) if constrained else ()
         self._constrained_rows = {slot: row for slot, row in results if slot in constrained}
         if plan.verify:
-            depth = max(row.count for row in plan.segments) - 1
-            before = self._proposers[plan.verify.proposer].guess(len(plan.segments), depth, adapters)
+            depth = max(each.count for each in plan.segments) - 1
+            before = self._proposers[plan.verify.proposer].propose(len(plan.segments), depth, adapters)
         else:
-            before = [key for proposer in self._proposers.values() for key in proposer.follow(layout.shape)]
-        shape = layout.shape
+            before = [key for proposer in self._proposers.values() for key in proposer.before_step(batch.shape)]
+        shape = batch.shape
         if shape.decoding and self._decoder.context.shard.ranks > 1:
-            shape = shape._replace(candidates=self._slots.need_logits.isdisjoint(layout.result_slots))
-        self._launches = [*before, shape, *([layout.logits] if shape.prefill and layout.logits else ())]
+            shape = shape._replace(candidates=self._slots.need_logits.isdisjoint(batch.result_slots))
+        self._launches = [*before, shape, *([batch.logits] if shape.prefill and batch.logits else ())]
 
     def collect(self) -> StepResult:
         """Waits for the oldest step in flight."""
-        layout, top_logprobs, download = self._in_flight.popleft()
+        batch, top_logprobs, download = self._in_flight.popleft()
         download.done.synchronize()
-        records = download.records[layout.result_rows]
+        records = download.records[batch.result_rows]
         listed = {
             entry: [(token, logprob) for logprob, token in records["top"][entry, :count].tolist()]
-            for entry, slot in enumerate(layout.result_slots if top_logprobs else ())
+            for entry, slot in enumerate(batch.result_slots if top_logprobs else ())
             if (count := top_logprobs.get(slot))
         }
         return StepResult(records["id"].tolist(), records["logprob"].tolist(), listed)

@@ -13,12 +13,12 @@ _BACKLOG = 4
 class PrefillBudget:
     """Counts time in tokens at the start of a context; each `context_per_token` positions attended to cost one more."""
 
-    def __init__(self, limits: StepLimits, context_per_token: float, decode_rows: int, waiting: int) -> None:
+    def __init__(self, limits: StepLimits, context_per_token: float, decodes: int, waiting: int) -> None:
         self._context_per_token = context_per_token
         share = _SHARE_WITH_BACKLOG if waiting >= _BACKLOG else _SHARE_BESIDE_STREAMS
-        self._time = limits.tokens * (share if decode_rows else _SHARE_ALONE)
-        self._tokens = limits.tokens - decode_rows
-        self._logits = limits.logits - decode_rows
+        self._time = limits.tokens * (share if decodes else _SHARE_ALONE)
+        self._tokens = limits.tokens - decodes
+        self._logits = limits.logits - decodes
         self._least = 1  # The first chunk gets a token whatever it costs, so prefill always moves.
 
     def fit(self, start: int, scored: bool) -> int:

@@ -9,7 +9,7 @@ class MaskPace:
 
     def __init__(self) -> None:
         self.ready = True  # The mask for its next token is made.
-        self.missed = False  # Its latest row had no mask in time.
+        self.missed = False  # Its latest segment had no mask in time.
         self._strikes = 0.0
         self._careful_tokens = 0
 

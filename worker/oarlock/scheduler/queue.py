@@ -13,7 +13,7 @@ from operator import attrgetter
 
 from oarlock.scheduler.sequence import Sequence
 
-_place = attrgetter("place")
+_order = attrgetter("order")
 
 
 @dataclass(slots=True)
@@ -38,13 +38,13 @@ class FairQueue:
     def add(self, sequence: Sequence, resumed: bool) -> None:
         """A resumed one is in the middle of its stream, and goes to the front of its client's line."""
         request, arrival = sequence.request, next(self._arrivals)
-        sequence.place = (0, 0, 0.0, -arrival) if resumed else (1, request.priority, request.due, arrival)
-        insort(self._lines.setdefault(request.client, _Line(self._turn)).sequences, sequence, key=_place)
+        sequence.order = (0, 0, 0.0, -arrival) if resumed else (1, request.priority, request.due, arrival)
+        insort(self._lines.setdefault(request.client, _Line(self._turn)).sequences, sequence, key=_order)
         self._head = None
 
     def remove(self, sequence: Sequence) -> None:
         sequences = self._lines[sequence.request.client].sequences
-        del sequences[bisect_left(sequences, sequence.place, key=_place)]
+        del sequences[bisect_left(sequences, sequence.order, key=_order)]
         if not sequences:
             del self._lines[sequence.request.client]
         self._head = None
@@ -71,4 +71,4 @@ class FairQueue:
 
     def _rank(self, line: _Line) -> tuple[object, ...]:
         first = line.sequences[0]
-        return self._running[first.request.client], line.turn + first.request.priority, first.place
+        return self._running[first.request.client], line.turn + first.request.priority, first.order

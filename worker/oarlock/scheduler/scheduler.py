@@ -3,7 +3,7 @@
 A step is planned before the one ahead of it is committed. The device runs plans in order, so a slot or page that the
 host frees may go to the very next plan; what an earlier plan still computes for its old owner is dropped at commit.
 
-A plan with constrained rows must be *settled*, after the commit of the plan before it and before the next is made.
+A plan with constrained segments must be *settled*, after the commit of the plan before it and before the next is made.
 """
 
 from collections import deque
@@ -32,7 +32,7 @@ from oarlock.scheduler.budget import PrefillBudget
 from oarlock.scheduler.cache.pages import PagePool
 from oarlock.scheduler.queue import FairQueue
 from oarlock.scheduler.sequence import NO_SLOT, Sequence, page_count
-from oarlock.scheduler.speculation.policy import Choice, Outcome, Speculator
+from oarlock.scheduler.speculation.policy import Outcome, Speculator, VerifyChoice
 
 _GROWTH_PAGES = 64  # At most this many are left free after a sequence's pages, so that they stay consecutive.
 
@@ -43,8 +43,8 @@ class _Step(NamedTuple):
     decodes: list[Sequence]
     chunks: list[tuple[Sequence, Segment]]  # Those with logits.
     late: set[Sequence]  # Those whose mask missed the step, so that their results are void.
-    choice: Choice | None = None  # For a round,
-    guesses: tuple[int, ...] = ()  # with so many for each of `decodes`.
+    choice: VerifyChoice | None = None  # For a round,
+    drafts: tuple[int, ...] = ()  # with so many for each of `decodes`.
 
 
 class Scheduler:
@@ -67,7 +67,7 @@ class Scheduler:
         self._context_per_token = context_per_token
         self._pool = PagePool(pages)
         self._free_slots = list(reversed(range(limits.slots)))
-        self._decode_rows = [Segment(slot, CONTINUE, 1, 1) for slot in range(limits.slots)]
+        self._decode_segments = [Segment(slot, CONTINUE, 1, 1) for slot in range(limits.slots)]
         self._sequences: dict[int, Sequence] = {}
         self._running: list[Sequence] = []  # In order of admission.
         self._waiting = FairQueue()
@@ -109,7 +109,7 @@ class Scheduler:
             pace.ready = ready
 
     def settle(self) -> dict[int, int]:
-        """The requests, by slot, whose masks are in time for the latest plan. The others will repeat their row."""
+        """The requests, by slot, whose masks are in time for the latest plan. The others will repeat their segment."""
         in_time = {}
         for sequence in self._unsettled:
             if sequence.done or not sequence.pace:
@@ -131,18 +131,18 @@ class Scheduler:
         chunks = self._plan_prefill(plan) if self._prefilling or self._waiting.head() else []
         if not plan.segments:
             return None
-        may_guess = len(plan.segments) == len(decodes) <= MAX_VERIFY_SEGMENTS
-        if self._speculator and may_guess and (choice := self._speculator.choose([each.record for each in decodes])):
-            return self._plan_round(plan, decodes, choice)
+        may_draft = len(plan.segments) == len(decodes) <= MAX_VERIFY_SEGMENTS
+        if self._speculator and may_draft and (choice := self._speculator.choose([each.history for each in decodes])):
+            return self._plan_verify(plan, decodes, choice)
         self._uncommitted.append(_Step(decodes, chunks, set()))
         return plan
 
     def commit(self, result: StepResult) -> list[Output]:
         """Takes the result of the oldest uncommitted plan."""
-        decodes, chunks, late, choice, guesses = self._uncommitted.popleft()
+        decodes, chunks, late, choice, drafts = self._uncommitted.popleft()
         self._committed += 1
         if choice:
-            outputs = self._commit_round(decodes, late, choice, guesses, result)
+            outputs = self._commit_verify(decodes, late, choice, drafts, result)
         else:
             outputs = [
                 sequence.add_token(result, entry)
@@ -150,10 +150,10 @@ class Scheduler:
                 if not (sequence.done or sequence in late)
             ]
         entries = range(len(decodes))
-        for sequence, row in chunks:
-            entries = range(entries.stop, entries.stop + row.logits)
+        for sequence, segment in chunks:
+            entries = range(entries.stop, entries.stop + segment.logits)
             if not (sequence.done or sequence in late) and (
-                output := self._commit_chunk(sequence, row, result, entries)
+                output := self._commit_chunk(sequence, segment, result, entries)
             ):
                 outputs.append(output)
         for output in outputs:
@@ -187,43 +187,48 @@ class Scheduler:
                         plan.rewinds.append(Rewind(sequence.slot, sequence.planned))
                 sequence.planned += 1
                 decodes.append(sequence)
-                plan.segments.append(self._decode_rows[sequence.slot])
+                plan.segments.append(self._decode_segments[sequence.slot])
         for sequence in reversed(outgrown):  # The long RoPE frequencies apply from its first position on.
             self._preempt(sequence)
         return decodes
 
-    def _plan_round(self, plan: StepPlan, decodes: list[Sequence], choice: Choice) -> StepPlan:
-        """Lengthens each row by its guesses, as far as it can go and preempt no one."""
-        rows = []
+    def _plan_verify(self, plan: StepPlan, decodes: list[Sequence], choice: VerifyChoice) -> StepPlan:
+        """Lengthens each segment by its drafts, as far as it can go and preempt no one."""
+        segments = []
         for sequence in decodes:
-            end = min(sequence.planned + choice.depth * sequence.record.guessable, sequence.reach)
+            end = min(sequence.planned + choice.depth * sequence.history.may_draft, sequence.reach)
             if end > len(sequence.pages) * PAGE_TOKENS and self._pool.available:
                 self._grow(sequence, plan)
             count = 1 + min(end, len(sequence.pages) * PAGE_TOKENS) - sequence.planned
             sequence.planned += count - 1
-            rows.append(Segment(sequence.slot, CONTINUE, count, count))
-        self._uncommitted.append(_Step(decodes, [], set(), choice, tuple(row.count - 1 for row in rows)))
-        return replace(plan, segments=rows, verify=choice.round)
+            segments.append(Segment(sequence.slot, CONTINUE, count, count))
+        self._uncommitted.append(_Step(decodes, [], set(), choice, tuple(segment.count - 1 for segment in segments)))
+        return replace(plan, segments=segments, verify=choice.verify)
 
-    def _commit_round(
-        self, decodes: list[Sequence], late: set[Sequence], choice: Choice, guesses: tuple[int, ...], result: StepResult
+    def _commit_verify(
+        self,
+        decodes: list[Sequence],
+        late: set[Sequence],
+        choice: VerifyChoice,
+        drafts: tuple[int, ...],
+        result: StepResult,
     ) -> list[Output]:
         assert self._speculator
         outputs, outcomes, end = [], [], 0
-        for sequence, count in zip(decodes, guesses, strict=True):
+        for sequence, count in zip(decodes, drafts, strict=True):
             first, end = end, end + 1 + count
-            made = count - result.token_ids[first:end].count(NOT_DRAFTED)
-            right = made - result.token_ids[first:end].count(REJECTED)
-            sequence.planned -= count - right
-            outcomes.append(Outcome(sequence.record, made, right))
+            drafted = count - result.token_ids[first:end].count(NOT_DRAFTED)
+            accepted = drafted - result.token_ids[first:end].count(REJECTED)
+            sequence.planned -= count - accepted
+            outcomes.append(Outcome(sequence.history, drafted, accepted))
             if sequence.done or sequence in late:
                 continue
-            for entry in range(first, first + right + 1):
+            for entry in range(first, first + accepted + 1):
                 outputs.append(sequence.add_token(result, entry))
-                if outputs[-1].finish:  # Later guesses count neither way.
+                if outputs[-1].finish:  # Later draft tokens count neither way.
                     break
-                self.draft_tokens += entry - first < made
-                self.accepted_tokens += entry - first < right
+                self.draft_tokens += entry - first < drafted
+                self.accepted_tokens += entry - first < accepted
         self._speculator.learn(choice, outcomes)
         return outputs
 
@@ -254,11 +259,11 @@ class Scheduler:
             count = min(budget.fit(start, scored), sequence.prefill_end - start)
             sequence.planned += count
             last = sequence.planned == sequence.prefill_end
-            row = Segment(sequence.slot, start, count, count if scored else int(last))
-            budget.spend(start, count, row.logits)
-            plan.segments.append(row)
-            if row.logits:
-                chunks.append((sequence, row))
+            segment = Segment(sequence.slot, start, count, count if scored else int(last))
+            budget.spend(start, count, segment.logits)
+            plan.segments.append(segment)
+            if segment.logits:
+                chunks.append((sequence, segment))
                 if sequence.pace:
                     self._unsettled.append(sequence)
             self._prefilling = None if last else sequence
@@ -267,7 +272,7 @@ class Scheduler:
         return chunks
 
     def _admit(self, plan: StepPlan, budget: PrefillBudget) -> Sequence | None:
-        """Starts the head of the queue if it can get a row. Passing over it would starve long prompts."""
+        """Starts the head of the queue if it can get a segment. Passing over it would starve long prompts."""
         sequence = self._waiting.head()
         if not sequence or not self._free_slots or sequence is self._short_of_pages:
             return None
@@ -312,9 +317,9 @@ class Scheduler:
     def _adapters_in_use(self) -> set[int]:
         return {sequence.request.adapter for sequence in self._running if sequence.request.adapter is not None}
 
-    def _commit_chunk(self, sequence: Sequence, row: Segment, result: StepResult, entries: range) -> Output | None:
+    def _commit_chunk(self, sequence: Sequence, segment: Segment, result: StepResult, entries: range) -> Output | None:
         if sequence.request.score:
-            return sequence.add_scores(result, entries, row.start)
+            return sequence.add_scores(result, entries, segment.start)
         first = len(sequence.tokens) == sequence.prompt_tokens
         output = sequence.add_token(result, entries.start)
         if first:

@@ -7,7 +7,7 @@ from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepResult
 from oarlock.core.requests import Output, Request
 from oarlock.scheduler.masks import MaskPace
-from oarlock.scheduler.speculation.policy import Record
+from oarlock.scheduler.speculation.policy import AcceptanceHistory
 
 NO_SLOT = -1
 
@@ -25,12 +25,13 @@ class Sequence:
         self.end = self.prompt_tokens - 1 + (0 if request.score else request.max_tokens)
         self.reach = self.end  # How many it computes before it ends or needs the long RoPE frequencies.
         self.long_rope = False
-        self.place = (0, 0, 0.0, 0)  # In its client's line, while it waits.
+        self.order = (0, 0, 0.0, 0)  # In its client's line, while it waits.
         self.slot = NO_SLOT
         self.pages: list[int] = []
         self.planned = 0  # Positions that the device will have computed after the latest plan, at most.
         self.pace = MaskPace() if request.constraint else None
-        self.record = Record(self.tokens, guessable=not self.pace)  # The host cannot mask a guess that it has not seen.
+        # The host cannot mask a draft token that it has not seen.
+        self.history = AcceptanceHistory(self.tokens, may_draft=not self.pace)
         self.finite = False  # Its present pages have given a finite result.
         self.resume_after = 0  # Once preempted, it waits until this many plans are committed.
         self.cached_tokens = 0

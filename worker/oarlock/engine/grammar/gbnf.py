@@ -23,7 +23,7 @@ def to_lark(gbnf: str) -> str:
 
 
 if __name__ == "__main__":
-    signal.alarm(_MOST_SECONDS)  # Its own limit, which holds even if the maker dies.
+    signal.alarm(_MOST_SECONDS)  # Its own limit, which holds even if the worker dies.
     try:
         sys.stdout.buffer.write(gbnf_to_lark(sys.stdin.buffer.read().decode()).encode())
     except Exception as error:  # The library raises nothing narrower.

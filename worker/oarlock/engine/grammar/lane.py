@@ -1,4 +1,4 @@
-"""Threads that run the mask maker's jobs, so that a long one holds up no other."""
+"""Threads that run the mask worker's jobs, so that a long one holds up no other."""
 
 import threading
 import time

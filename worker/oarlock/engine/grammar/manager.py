@@ -1,4 +1,4 @@
-"""Takes constrained requests through rank 0's loop: their tokens go to the mask maker, and its masks to the runner."""
+"""Takes constrained requests through rank 0's loop: their tokens go to the mask worker, and its masks to the runner."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from oarlock.comm.channel import Channel
 from oarlock.core.messages import HEARTBEAT_SECONDS
 from oarlock.core.requests import Finish, Output, Request
 from oarlock.engine.grammar.messages import Advance, Answer, Close, Open, Setup
-from oarlock.engine.grammar.process import MakerProcess
+from oarlock.engine.grammar.process import MaskWorkerProcess
 from oarlock.runner.resample import Mask
 from oarlock.runner.runner import Runner
 from oarlock.scheduler.scheduler import Scheduler
@@ -22,63 +22,63 @@ _LEAST_SECONDS, _SECONDS_A_MASK = 0.001, 50e-6
 
 
 @dataclass(slots=True)
-class _Guided:
+class _Constrained:
     request: Request
     output_ids: list[int]
-    compiled: bool = False  # By the present maker.
+    compiled: bool = False  # By the present worker.
 
 
 class GrammarManager:
-    """The maker starts with the first constrained request, so a server that gets none spends nothing on it."""
+    """The worker starts with the first constrained request, so a server that gets none spends nothing on it."""
 
     def __init__(self, setup: Setup, scheduler: Scheduler, runner: Runner) -> None:
         self._setup = setup
         self._scheduler = scheduler
         self._runner = runner
-        self._maker: MakerProcess | None = None
-        self._guided: dict[int, _Guided] = {}
-        self._masks: dict[int, Mask] = {}  # In the maker's memory, for the requests that the scheduler has.
+        self._worker: MaskWorkerProcess | None = None
+        self._requests: dict[int, _Constrained] = {}
+        self._masks: dict[int, Mask] = {}  # In the worker's memory, for the requests that the scheduler has.
         self._errors: list[Output] = []
         self._patient_until = 0.0
 
     @property
     def idle(self) -> bool:
-        return not (self._guided or self._errors)
+        return not (self._requests or self._errors)
 
     def submit(self, request: Request) -> None:
         """The scheduler gets it with its first mask, so it holds no slot while its constraint compiles."""
-        if self._maker and not self._guided:  # It may have died while it had no work.
-            self._maker.receive()
-            if self._maker.died:
+        if self._worker and not self._requests:  # It may have died while it had no work.
+            self._worker.receive()
+            if self._worker.died:
                 self.close()
-        self._guided[request.id] = guided = _Guided(request, request.output_ids.copy())
-        self._open(guided)
+        self._requests[request.id] = entry = _Constrained(request, request.output_ids.copy())
+        self._open(entry)
 
     def cancel(self, request_id: int) -> None:
         self._masks.pop(request_id, None)
-        if self._guided.pop(request_id, None) and self._maker:
-            self._maker.send(Close(request_id))
+        if self._requests.pop(request_id, None) and self._worker:
+            self._worker.send(Close(request_id))
 
     def poll(self) -> None:
         """Tells the scheduler of the masks that have come."""
-        if self._guided and (maker := self._maker):
-            for answer in maker.receive():
-                if answer.id in self._guided:
-                    self._take(answer, maker.masks[answer.row])
+        if self._requests and (worker := self._worker):
+            for answer in worker.receive():
+                if answer.id in self._requests:
+                    self._take(answer, worker.masks[answer.mask_index])
 
     def advance(self, outputs: list[Output]) -> list[Output]:
         """Orders the masks that follow a step's outputs. Returns the last outputs of requests that cannot go on."""
         tokens = {}
-        for output in outputs if self._guided else ():
+        for output in outputs if self._requests else ():
             if output.finish:
                 self.cancel(output.id)
-            elif guided := self._guided.get(output.id):
+            elif entry := self._requests.get(output.id):
                 [tokens[output.id]] = output.token_ids
-                guided.output_ids += output.token_ids
-        if self._maker and self._maker.died:  # Only here is every drawn token known.
-            self._replace_maker()
-        elif self._maker and tokens:
-            self._maker.send(Advance(tokens))
+                entry.output_ids += output.token_ids
+        if self._worker and self._worker.died:  # Only here is every drawn token known.
+            self._replace_worker()
+        elif self._worker and tokens:
+            self._worker.send(Advance(tokens))
             self._patient_until = time.perf_counter() + _LEAST_SECONDS + len(tokens) * _SECONDS_A_MASK
         errors, self._errors = self._errors, []
         return errors
@@ -93,41 +93,41 @@ class GrammarManager:
         self._runner.resample({slot: self._masks[request_id] for slot, request_id in scheduler.settle().items()})
 
     def wait(self, driver: Channel) -> None:
-        """Until the maker or the driver has something to say, and for less than a pulse."""
-        if self._maker:
-            wait([self._maker.channel.fileno(), driver.fileno()], HEARTBEAT_SECONDS / 2)
+        """Until the worker or the driver has something to say, and for less than a heartbeat."""
+        if self._worker:
+            wait([self._worker.channel.fileno(), driver.fileno()], HEARTBEAT_SECONDS / 2)
 
     def close(self) -> None:
-        if self._maker:
-            self._maker.close()
-            self._maker = None
+        if self._worker:
+            self._worker.close()
+            self._worker = None
 
-    def _open(self, guided: _Guided) -> None:
-        request = guided.request
+    def _open(self, entry: _Constrained) -> None:
+        request = entry.request
         assert request.constraint
-        self._maker = self._maker or MakerProcess(self._setup)
-        self._maker.send(Open(request.id, request.constraint, guided.output_ids.copy()))
+        self._worker = self._worker or MaskWorkerProcess(self._setup)
+        self._worker.send(Open(request.id, request.constraint, entry.output_ids.copy()))
 
     def _take(self, answer: Answer, mask: Mask) -> None:
         if answer.error:
             return self._end(answer.id, "refused", answer.error)
-        guided = self._guided[answer.id]
+        entry = self._requests[answer.id]
         if answer.id in self._masks:
             self._scheduler.note_mask(answer.id, ready=True)
         else:
-            self._scheduler.submit(guided.request)
-        self._masks[answer.id], guided.compiled = mask, True
+            self._scheduler.submit(entry.request)
+        self._masks[answer.id], entry.compiled = mask, True
 
-    def _replace_maker(self) -> None:
+    def _replace_worker(self) -> None:
         """Those that it was compiling may have killed it. The others go on from their output so far."""
-        log.warning("The mask maker died, with %d requests open", len(self._guided))
+        log.warning("The mask worker died, with %d requests open", len(self._requests))
         self.close()
-        for request_id in [request_id for request_id, guided in self._guided.items() if not guided.compiled]:
-            self._end(request_id, "failed", "the mask maker died while it compiled this request's constraint")
-        for request_id, guided in self._guided.items():
-            guided.compiled = False
+        for request_id in [request_id for request_id, entry in self._requests.items() if not entry.compiled]:
+            self._end(request_id, "failed", "the mask worker died while it compiled this request's constraint")
+        for request_id, entry in self._requests.items():
+            entry.compiled = False
             self._scheduler.note_mask(request_id, ready=False)
-            self._open(guided)
+            self._open(entry)
 
     def _end(self, request_id: int, finish: Finish, error: str) -> None:
         self._scheduler.cancel(request_id)

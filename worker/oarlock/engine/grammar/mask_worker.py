@@ -1,4 +1,4 @@
-"""The mask maker's process. Apart from rank 0, it cannot take the step loop's GIL or bring the replica down."""
+"""The mask worker's process. Apart from rank 0, it cannot take the step loop's GIL or bring the replica down."""
 
 import mmap
 import os
@@ -18,7 +18,7 @@ from oarlock.comm.channel import Channel, ChannelClosed
 from oarlock.core.requests import Constraint
 from oarlock.engine.grammar.lane import Job, Lane
 from oarlock.engine.grammar.matcher import Matcher, read_vocabulary
-from oarlock.engine.grammar.messages import Advance, Answer, Open, Setup, ToMaker
+from oarlock.engine.grammar.messages import Advance, Answer, Open, Setup, ToMaskWorker
 
 _SHORT_SECONDS = 1e-4  # After a mask that took longer, the stream's next gets a thread to itself.
 _SHORT_THREADS = 2  # The others share so many. More would spend their time passing the GIL around.
@@ -32,7 +32,7 @@ _ERROR_CHARACTERS = 500  # A status must fit in gRPC's metadata.
 class _Stream:
     id: int
     constraint: Constraint
-    row: int = -1
+    mask_index: int = -1
     matcher: Matcher | None = None
     last_seconds: float = 0
     slow_masks: int = 0
@@ -40,14 +40,14 @@ class _Stream:
     closed: bool = False
 
 
-class Maker:
+class MaskWorker:
     def __init__(self, setup: Setup, channel: Channel, masks: mmap.mmap) -> None:
         self._setup = setup
         self._channel = channel
         self._masks = masks
-        self._row_bytes = setup.row_bytes
+        self._mask_bytes = setup.mask_bytes
         self._streams: dict[int, _Stream] = {}
-        self._free_rows = list(reversed(range(setup.rows)))
+        self._free_indices = list(reversed(range(setup.mask_count)))
         self._sending, self._closing = threading.Lock(), threading.Lock()
         self._quick, self._slow, self._compiling = (Lane(self._send) for _ in range(3))
 
@@ -102,24 +102,24 @@ class Maker:
         stream.busy = False
         if stream.closed:
             self._release(stream)
-        return Answer(stream.id, stream.row, error)
+        return Answer(stream.id, stream.mask_index, error)
 
     def _make_mask(self, stream: _Stream, tokens: list[int]) -> None:
         if stream.matcher is None:
             stream.matcher = Matcher(self._vocabulary, stream.constraint)
-            stream.row = self._free_rows.pop()
+            stream.mask_index = self._free_indices.pop()
         began = time.perf_counter()
-        mask, size = stream.matcher.mask_after(tokens), self._row_bytes
+        mask, size = stream.matcher.mask_after(tokens), self._mask_bytes
         stream.last_seconds = time.perf_counter() - began
         stream.slow_masks = _SLOW_MASKS if stream.last_seconds > _QUICK_SECONDS else max(stream.slow_masks - 1, 0)
-        self._masks[stream.row * size : (stream.row + 1) * size] = mask[:size].ljust(size, b"\0")
+        self._masks[stream.mask_index * size : (stream.mask_index + 1) * size] = mask[:size].ljust(size, b"\0")
 
     def _release(self, stream: _Stream) -> None:
-        """Frees a closed stream's row, once no thread can write to it."""
+        """Frees a closed stream's mask, once no thread can write to it."""
         with self._closing:
-            if not stream.busy and stream.row >= 0:
-                self._free_rows.append(stream.row)
-                stream.row = -1
+            if not stream.busy and stream.mask_index >= 0:
+                self._free_indices.append(stream.mask_index)
+                stream.mask_index = -1
 
     def _send(self, answers: list[Answer]) -> None:
         """Empties the list, to which other threads may be adding."""
@@ -133,9 +133,9 @@ def main(setup: str, connection: str, memory: str) -> NoReturn:
     """The last two are descriptors."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     threading.stack_size(_STACK_BYTES)
-    channel = Channel(socket.socket(fileno=int(connection)), ToMaker)
+    channel = Channel(socket.socket(fileno=int(connection)), ToMaskWorker)
     with suppress(ChannelClosed):
-        Maker(json.decode(setup, type=Setup), channel, mmap.mmap(int(memory), 0)).run()
+        MaskWorker(json.decode(setup, type=Setup), channel, mmap.mmap(int(memory), 0)).run()
     os._exit(0)  # Threads may be deep in a grammar.
 
 

@@ -1,11 +1,11 @@
-"""What rank 0 and its mask maker send each other. The masks themselves are rows of memory that the two share."""
+"""What rank 0 and its mask worker send each other. The masks themselves lie in memory that the two share."""
 
 from msgspec import Struct
 
 from oarlock.core.plan import mask_words
 from oarlock.core.requests import Constraint
 
-_SPARE_ROWS = 64  # For closed requests whose last mask is still being made.
+_SPARE_MASKS = 64  # For closed requests whose last mask is still being made.
 
 
 class Setup(Struct, frozen=True):
@@ -15,12 +15,12 @@ class Setup(Struct, frozen=True):
     most_requests: int
 
     @property
-    def row_bytes(self) -> int:
+    def mask_bytes(self) -> int:
         return 4 * mask_words(self.token_limit)
 
     @property
-    def rows(self) -> int:
-        return self.most_requests + _SPARE_ROWS
+    def mask_count(self) -> int:
+        return self.most_requests + _SPARE_MASKS
 
 
 class Open(Struct, frozen=True, tag=True):
@@ -45,8 +45,8 @@ class Answer(Struct, frozen=True, array_like=True):
     """To an Open, or to one token of an Advance. They are sent in lists, and an empty first list says "I am ready"."""
 
     id: int
-    row: int
+    mask_index: int
     error: str = ""
 
 
-ToMaker = Open | Advance | Close
+ToMaskWorker = Open | Advance | Close

@@ -16,10 +16,10 @@ Work = dict[Hashable, Callable[[], None]]  # All that may be launched, each to b
 class Proposer(Protocol):
     work: Work
 
-    def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
+    def propose(self, segments: int, depth: int, adapters: bool) -> list[Hashable]:
         """The work that makes up to `depth` guesses for each row."""
 
-    def follow(self, shape: StepShape) -> list[Hashable]:
+    def before_step(self, shape: StepShape) -> list[Hashable]:
         """The work that must come before a step without guesses."""
 
 
@@ -33,22 +33,22 @@ def make_proposers(decoder: Decoder, draft: Decoder | None, token_limit: int) ->
         return {}
     if draft:  # A round of lookup would leave gaps in its keys and values.
         return {"draft": DraftModel(draft, min(token_limit, draft.spec.vocab_size))}
-    proposers: dict[ProposerName, Proposer] = {"lookup": Lookup(decoder)}
+    proposers: dict[ProposerName, Proposer] = {"lookup": NgramLookup(decoder)}
     if any(projection.draft for projection in decoder.projections):
         proposers["draft"] = SelfDraft(decoder, token_limit)
     return proposers
 
 
-class Lookup:
+class NgramLookup:
     """Guesses that what followed the latest tokens before will follow them again."""
 
     def __init__(self, decoder: Decoder) -> None:
         self.work: Work = {"lookup": decoder.context.backend.speculation.ngram_lookup}
 
-    def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
+    def propose(self, segments: int, depth: int, adapters: bool) -> list[Hashable]:
         return ["lookup"]
 
-    def follow(self, shape: StepShape) -> list[Hashable]:
+    def before_step(self, shape: StepShape) -> list[Hashable]:
         return []
 
 
@@ -70,11 +70,11 @@ class SelfDraft:
                 shape: partial(decoder.context.backend.speculation.draft_loop, one) for shape, one in self.work.items()
             }
 
-    def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
+    def propose(self, segments: int, depth: int, adapters: bool) -> list[Hashable]:
         launches = min(depth, 1) if self._loops else depth
-        return [StepShape(padded(rows, self._sizes), True, adapters, Purpose.DRAFT)] * launches
+        return [StepShape(padded(segments, self._sizes), True, adapters, Purpose.DRAFT)] * launches
 
-    def follow(self, shape: StepShape) -> list[Hashable]:
+    def before_step(self, shape: StepShape) -> list[Hashable]:
         return []
 
 
@@ -85,15 +85,15 @@ class DraftModel(SelfDraft):
         super().__init__(draft, token_limit)
         limits = draft.context.limits
         shapes = [shape._replace(purpose=Purpose.DRAFT_PREFILL) for shape in step_shapes(limits, adapters=False)]
-        shapes += [self._catch_up(rows) for rows in self._sizes]
+        shapes += [self._catch_up(segments) for segments in self._sizes]
         self.work |= {shape: partial(draft.step, shape, token_limit) for shape in shapes}
 
-    def guess(self, rows: int, depth: int, adapters: bool) -> list[Hashable]:
-        return [self._catch_up(rows), *super().guess(rows, depth - 1, adapters=False)]
+    def propose(self, segments: int, depth: int, adapters: bool) -> list[Hashable]:
+        return [self._catch_up(segments), *super().propose(segments, depth - 1, adapters=False)]
 
-    def follow(self, shape: StepShape) -> list[Hashable]:
+    def before_step(self, shape: StepShape) -> list[Hashable]:
         return [shape._replace(adapters=False, purpose=Purpose.DRAFT_PREFILL)]
 
-    def _catch_up(self, rows: int) -> StepShape:
+    def _catch_up(self, segments: int) -> StepShape:
         """The first guess takes two tokens of each row: the last round may have accepted one that it never ran."""
-        return StepShape(2 * padded(rows, self._sizes), purpose=Purpose.DRAFT)
+        return StepShape(2 * padded(segments, self._sizes), purpose=Purpose.DRAFT)
