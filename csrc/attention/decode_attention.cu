@@ -1,18 +1,18 @@
 // decode_attention: each token attends to its sequence up to itself, reading the pages in place.
 //
-// Shapes:  out [tokens, query_heads * VALUE_DIM]. With `places`, its columns go where those say.
+// Shapes:  out [tokens, query_heads * VALUE_DIM]. With `inverse_perm`, its columns go where that says.
 // PREPARE: also does prepare_qkv's work, which is sound when no two tokens are of one sequence. Pages then load
 //          while the previous kernel still runs, and the token's own key and value are patched into the copy.
 // Launch:  like gemv, half of each SM. A block takes *items* in turn: one split of one token, for a pack
-//          of up to PACK query heads that share a KV head. One warp loads; in a round, the others take a page each.
+//          of up to PACK query heads that share a KV head. One warp loads; the others each take a page of a stage.
 // Order:   a warp folds its pages in order, then the warps are merged in order, then a token's splits, by the
 //          block that finishes last. All of it depends on the token's position alone.
 #include "attention/heads.cuh"
 #include "common/ring.cuh"
 
 struct Args {
-  Boxed keys;
-  Boxed values;
+  TmaMatrix keys;
+  TmaMatrix values;
   Heads heads;
   const Split* splits;
   const int* split_count;
@@ -24,10 +24,10 @@ struct Args {
   int page_stride;
 };
 
-constexpr int THREADS = 32 * WARPS, ROUND = WARPS * PAGE_TOKENS;
+constexpr int THREADS = 32 * WARPS, STAGE_TOKENS = WARPS * PAGE_TOKENS;
 constexpr int KEY_STEPS = ceil_div(KEY_DIM, 16), VALUE_STEPS = ceil_div(VALUE_DIM, 16);
-constexpr int BOX_BYTES = PAGE_TOKENS * BOX_ROW_BYTES;
-constexpr int PAGE_BYTES = ceil_div(most(KEY_DIM, VALUE_DIM) * CACHED_BYTES, BOX_ROW_BYTES) * BOX_BYTES;
+constexpr int TMA_TILE_BYTES = PAGE_TOKENS * TMA_ROW_BYTES;
+constexpr int PAGE_BYTES = ceil_div(most(KEY_DIM, VALUE_DIM) * CACHED_BYTES, TMA_ROW_BYTES) * TMA_TILE_BYTES;
 constexpr int PARTIAL_FLOATS = 16 * VALUE_STEPS + 4;  // Weighted values, then the largest score and the weights' sum.
 constexpr int MERGED_HEADS = least(PACK, most(1, 512 / VALUE_DIM));  // At a time, as shared memory allows.
 
@@ -37,8 +37,8 @@ struct Scratch {
   alignas(16) uint8_t key[KEY_DIM * CACHED_BYTES], value[VALUE_DIM * CACHED_BYTES];
   bool finished_last;
 };
-constexpr int RING_SLOTS = least(8, (SHARED_BYTES - sizeof(Scratch) - 256) / (WARPS * PAGE_BYTES));
-using PageRing = Ring<RING_SLOTS, WARPS * PAGE_BYTES, WARPS>;
+constexpr int RING_STAGES = least(8, (SHARED_BYTES - sizeof(Scratch) - 256) / (WARPS * PAGE_BYTES));
+using PageRing = Ring<RING_STAGES, WARPS * PAGE_BYTES, WARPS>;
 struct Shared {
   PageRing::Storage ring;
   Scratch scratch;
@@ -69,11 +69,11 @@ __device__ bool appends(const Args& args, const Item& item) {
   return (PREPARE ? args.heads.keys != nullptr : item.split.token.is_alternate) && item.split.index + 1 == item.split.count;
 }
 
-template <int DIM> __device__ void load_round(PageRing& ring, const Boxed& pages, int first_row, int count) {
-  constexpr int BOXES = ceil_div(DIM * CACHED_BYTES, BOX_ROW_BYTES);
-  uint8_t* slot = ring.begin_fill(count * BOXES * BOX_BYTES);
+template <int DIM> __device__ void load_stage(PageRing& ring, const TmaMatrix& pages, int first_row, int count) {
+  constexpr int TMA_TILES = ceil_div(DIM * CACHED_BYTES, TMA_ROW_BYTES);
+  uint8_t* stage = ring.begin_fill(count * TMA_TILES * TMA_TILE_BYTES);
   for (int i = 0; i < count; i++)
-    ring.copy_boxes<PAGE_TOKENS, BOXES>(slot + i * PAGE_BYTES, pages, __shfl_sync(ALL_LANES, first_row, i), 0, true);
+    ring.copy_tma_tiles<PAGE_TOKENS, TMA_TILES>(stage + i * PAGE_BYTES, pages, __shfl_sync(ALL_LANES, first_row, i), 0, true);
   ring.end_fill();
 }
 
@@ -86,21 +86,21 @@ __device__ void stream_pages(const Args& args, PageRing& ring, int items) {
       return position < item.split.end ? table[position / PAGE_TOKENS] : 0;
     };
     int page = page_of_lane(item.split.begin);
-    for (int start = item.split.begin; start < item.split.end; start += ROUND) {
+    for (int start = item.split.begin; start < item.split.end; start += STAGE_TOKENS) {
       const int count = min(WARPS, ceil_div(item.split.end - start, PAGE_TOKENS));
       const int first_row = item.kv_head * args.heads.pool_tokens + page * PAGE_TOKENS;
-      page = page_of_lane(start + ROUND);
-      load_round<KEY_DIM>(ring, args.keys, first_row, count);
-      load_round<VALUE_DIM>(ring, args.values, first_row, count);
+      page = page_of_lane(start + STAGE_TOKENS);
+      load_stage<KEY_DIM>(ring, args.keys, first_row, count);
+      load_stage<VALUE_DIM>(ring, args.values, first_row, count);
     }
   }
   ring.finish_filling();
 }
 
-// Brings into L2 the first round that does not fit in the ring, while the previous kernel leaves memory idle.
+// Brings into L2 the first pages that do not fit in the ring, while the previous kernel leaves memory idle.
 __device__ void prefetch_pages(const Args& args, const Item& item) {
 #if HOPPER
-  const int position = item.split.begin + RING_SLOTS / 2 * ROUND + lane_id() * PAGE_TOKENS;
+  const int position = item.split.begin + RING_STAGES / 2 * STAGE_TOKENS + lane_id() * PAGE_TOKENS;
   if (lane_id() >= WARPS || position >= item.split.end) return;
   const int row = args.page_table[int64_t(item.split.token.slot) * args.page_stride + position / PAGE_TOKENS] * PAGE_TOKENS;
   prefetch_bulk(key_at(args.heads, item.kv_head, row), PAGE_TOKENS * KEY_DIM * CACHED_BYTES);
@@ -131,11 +131,11 @@ __device__ void stage_heads(const Args& args, const Item& item, int warp, Scratc
   }
 }
 
-__device__ uint8_t* page_piece(uint8_t* page, int row, int piece) { return page + boxes_offset<PAGE_TOKENS>(row, piece); }
+__device__ uint8_t* page_vec8(uint8_t* page, int row, int vec8) { return page + tma_tiles_offset<PAGE_TOKENS>(row, vec8); }
 
 template <int BYTES> __device__ void patch_row(uint8_t* page, int row, const uint8_t (&head)[BYTES]) {
-  for (int piece = lane_id(); piece < BYTES / 16; piece += 32) Elements<8>::load(head + 16 * piece).store(page_piece(page, row, piece));
-  fence_copy_engine();
+  for (int vec8 = lane_id(); vec8 < BYTES / 16; vec8 += 32) Elements<8>::load(head + 16 * vec8).store(page_vec8(page, row, vec8));
+  fence_async_proxy();
   __syncwarp();
 }
 
@@ -151,7 +151,7 @@ struct Softmax {
     uint32_t loaded[4];
 #pragma unroll
     for (int step = 0; step < KEY_STEPS; step++) {
-      if (!FP8_KV || step % 2 == 0) load_matrices(loaded, page_piece(keys, lane_id() % 16, CACHED_BYTES * step + lane_id() / 16));
+      if (!FP8_KV || step % 2 == 0) load_matrices(loaded, page_vec8(keys, lane_id() % 16, CACHED_BYTES * step + lane_id() / 16));
       uint32_t a[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) a[i] = FP8_KV ? e4m3_pair(loaded[step % 2 * 2 + i % 2], i / 2 * 2, i / 2 * 2 + 1) : loaded[i];
@@ -185,7 +185,7 @@ struct Softmax {
 #pragma unroll
     for (int step = 0; step < VALUE_STEPS; step++) {
       if (!FP8_KV || step % 2 == 0)
-        load_matrices_transposed(loaded, page_piece(page, lane_id() % 8 + lane_id() / 16 * 8, CACHED_BYTES * step + lane_id() / 8 % 2));
+        load_matrices_transposed(loaded, page_vec8(page, lane_id() % 8 + lane_id() / 16 * 8, CACHED_BYTES * step + lane_id() / 8 % 2));
       uint32_t a[4];  // FP8 leaves a step's even columns in rows g, and its odd ones in rows g + 8.
 #pragma unroll
       for (int i = 0; i < 4; i++) a[i] = FP8_KV ? e4m3_pair(loaded[step % 2 + i / 2 * 2], i % 2, i % 2 + 2) : loaded[i];
@@ -246,12 +246,12 @@ template <int BATCH> struct Merged {
   __device__ void store_output(const Args& args, int64_t token, int head, int column) const {
     const float inverse = __fdividef(1, total);
     Elements<4>::from({values[0] * inverse, values[1] * inverse, values[2] * inverse, values[3] * inverse})
-        .place(args.out + token * args.heads.query_heads * VALUE_DIM, head * VALUE_DIM + column, args.inverse_perm);
+        .store_permuted(args.out + token * args.heads.query_heads * VALUE_DIM, head * VALUE_DIM + column, args.inverse_perm);
   }
 };
 
 __device__ void merge(const Args& args, const Item& item, const Softmax& softmax, int warp, Scratch& scratch) {
-  constexpr int PIECES = VALUE_DIM / 4;
+  constexpr int VEC4S = VALUE_DIM / 4;
   const Split& split = item.split;
   const int64_t split_stride = args.heads.query_heads * PARTIAL_FLOATS;
   float* partials = args.partials + (item.split_index - split.index) * split_stride + item.first_head * PARTIAL_FLOATS;
@@ -260,8 +260,8 @@ __device__ void merge(const Args& args, const Item& item, const Softmax& softmax
     if (first > 0) sync_first<THREADS>();
     softmax.publish(scratch.partial[warp], first);
     sync_first<THREADS>();
-    for (int i = threadIdx.x; i < MERGED_HEADS * PIECES; i += THREADS) {
-      const int head = first + i / PIECES, column = i % PIECES * 4;
+    for (int i = threadIdx.x; i < MERGED_HEADS * VEC4S; i += THREADS) {
+      const int head = first + i / VEC4S, column = i % VEC4S * 4;
       if (!item.has(head)) continue;
       const Merged<WARPS> merged(scratch.partial[0][head - first], MERGED_HEADS * PARTIAL_FLOATS, WARPS, column);
       if (split.count == 1) merged.store_output(args, split.token_index, item.first_head + head, column);
@@ -279,8 +279,8 @@ __device__ void merge(const Args& args, const Item& item, const Softmax& softmax
   }
   sync_first<THREADS>();
   if (!scratch.finished_last) return;
-  for (int i = threadIdx.x; i < PACK * PIECES; i += THREADS) {
-    const int head = i / PIECES, column = i % PIECES * 4;
+  for (int i = threadIdx.x; i < PACK * VEC4S; i += THREADS) {
+    const int head = i / VEC4S, column = i % VEC4S * 4;
     if (item.has(head))
       Merged<8>(partials + head * PARTIAL_FLOATS, split_stride, split.count, column)
           .store_output(args, split.token_index, item.first_head + head, column);
@@ -310,7 +310,7 @@ SMALL_KERNEL(decode_attention, THREADS + 32) {
     // An absent head's column computes on whatever is there, and is never output.
     const Element* query = scratch.queries[min(lane_id() / 4, PACK - 1)];
     Softmax softmax;
-    for (int start = item.split.begin; start < item.split.end; start += ROUND) {
+    for (int start = item.split.begin; start < item.split.end; start += STAGE_TOKENS) {
       const int positions = item.split.end - start - warp * PAGE_TOKENS;
       const bool patch = appends(args, item) && positions <= PAGE_TOKENS;
       uint8_t* page = ring.begin_read() + warp * PAGE_BYTES;

@@ -1,18 +1,18 @@
-// prefill_attention: dense causal attention for the rows that begin_step cut into query tiles.
+// prefill_attention: dense causal attention for the segments that begin_step cut into query tiles.
 //
 // Shapes:  as in decode_attention; prepare_qkv has run.
 // Pages:   64 keys whose pages are consecutive are one copy; otherwise their pages are gathered into the same place.
 // Launch:  one block an SM. A block takes *items* in turn: 16 * WARPS queries of one head, for 128 value columns.
-//          Each warp owns 16 queries. With WARPGROUPS, one warpgroup's softmax hides behind the other's products.
+//          Each warp owns 16 queries. With WGMMA, one warpgroup's softmax hides behind the other's wgmmas.
 // Order:   keys ascend. A token's bits depend on where its chunk begins.
 #include "attention/heads.cuh"
 #include "common/ring.cuh"
 
 struct Args {
-  Boxed keys;
-  Boxed values;
-  Boxed key_runs;  // The same two, in boxes of 64 rows.
-  Boxed value_runs;
+  TmaMatrix keys;
+  TmaMatrix values;
+  TmaMatrix key_runs;  // The same two, in TMA tiles of 64 rows.
+  TmaMatrix value_runs;
   Heads heads;
   const QueryTile* tiles;
   const int* tile_count;
@@ -21,14 +21,14 @@ struct Args {
   int page_stride;
 };
 
-constexpr int KEYS = 64, PAGES = KEYS / PAGE_TOKENS, BOX_BYTES = KEYS * BOX_ROW_BYTES;
-// A slot holds one *part* of 64 keys or values: up to 128 of their columns.
-constexpr int BOXES = most(KEY_DIM, VALUE_DIM) > 64 ? 2 : 1, PART = 64 * BOXES;
+constexpr int KEYS = 64, PAGES = KEYS / PAGE_TOKENS, TMA_TILE_BYTES = KEYS * TMA_ROW_BYTES;
+// A stage holds one *part* of 64 keys or values: up to 128 of their columns.
+constexpr int TMA_TILES = most(KEY_DIM, VALUE_DIM) > 64 ? 2 : 1, PART = 64 * TMA_TILES;
 constexpr int KEY_STEPS = ceil_div(KEY_DIM, 16), KEY_PARTS = ceil_div(KEY_DIM, PART), VALUE_PARTS = ceil_div(VALUE_DIM, PART);
 constexpr int QUERY_STRIDE = 16 * KEY_STEPS + 8, WARP_QUERY_BYTES = 32 * QUERY_STRIDE;
 constexpr int LOADERS = FP8_KV ? PAGES : 1;  // FP8 is widened on its way in, a page to a warp.
 
-using PageRing = Ring<least(8, (SHARED_BYTES - WARPS * WARP_QUERY_BYTES - 256) / (BOXES * BOX_BYTES)), BOXES * BOX_BYTES, WARPS,
+using PageRing = Ring<least(8, (SHARED_BYTES - WARPS * WARP_QUERY_BYTES - 256) / (TMA_TILES * TMA_TILE_BYTES)), TMA_TILES * TMA_TILE_BYTES, WARPS,
                       FP8_KV ? 32 * LOADERS : 0>;
 struct Shared {
   PageRing::Storage ring;
@@ -41,12 +41,12 @@ struct Item {
   int head, value_part, begin, end;
 };
 
-// A row's later tiles are the slowest. They go first, dealt to the blocks back and forth to even out the load.
+// A segment's later tiles are the slowest. They go first, dealt to the blocks back and forth to even out the load.
 template <class Visit> __device__ void each_item(const Args& args, Visit visit) {
   constexpr int CUTS = QUERY_TILE / (16 * WARPS);
   const int per_tile = args.heads.query_heads * VALUE_PARTS * CUTS, items = *args.tile_count * per_tile;
-  for (int round = 0; round * gridDim.x < items; round++) {
-    const int index = items - 1 - round * gridDim.x - (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  for (int wave = 0; wave * gridDim.x < items; wave++) {
+    const int index = items - 1 - wave * gridDim.x - (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     if (index < 0) break;
     const QueryTile tile = args.tiles[index / per_tile];
     const int skipped = index % CUTS * 16 * WARPS, count = min(16 * WARPS, tile.count - skipped);
@@ -58,25 +58,25 @@ template <class Visit> __device__ void each_item(const Args& args, Visit visit) 
 }
 
 // Lane i has the pool row at which page i % 4 starts.
-__device__ void load_part(PageRing& ring, const Boxed& pages, const Boxed& runs, int row, int part, int loader) {
-  uint8_t* slot = ring.begin_fill(BOXES * BOX_BYTES);
+__device__ void load_part(PageRing& ring, const TmaMatrix& pages, const TmaMatrix& runs, int row, int part, int loader) {
+  uint8_t* stage = ring.begin_fill(TMA_TILES * TMA_TILE_BYTES);
   const int first_row = __shfl_sync(ALL_LANES, row, loader);
   if constexpr (FP8_KV) {
-    uint2 codes[4 * BOXES];
-    const int piece = lane_id() % (8 * BOXES), column = part * PART + 8 * piece;
-    const auto key = [&](int i) { return (32 * i + lane_id()) / (8 * BOXES); };
+    uint2 codes[4 * TMA_TILES];
+    const int vec8 = lane_id() % (8 * TMA_TILES), column = part * PART + 8 * vec8;
+    const auto key = [&](int i) { return (32 * i + lane_id()) / (8 * TMA_TILES); };
 #pragma unroll
-    for (int i = 0; i < 4 * BOXES; i++)
+    for (int i = 0; i < 4 * TMA_TILES; i++)
       codes[i] = column / 2 < pages.columns ? *reinterpret_cast<const uint2*>(pages.values + int64_t(first_row + key(i)) * pages.columns + column / 2) : uint2{};
 #pragma unroll
-    for (int i = 0; i < 4 * BOXES; i++)
+    for (int i = 0; i < 4 * TMA_TILES; i++)
       Elements<8>{{e4m3_pair(codes[i].x, 0, 1), e4m3_pair(codes[i].x, 2, 3), e4m3_pair(codes[i].y, 0, 1), e4m3_pair(codes[i].y, 2, 3)}}
-          .store(slot + boxes_offset<KEYS>(loader * PAGE_TOKENS + key(i), piece));
+          .store(stage + tma_tiles_offset<KEYS>(loader * PAGE_TOKENS + key(i), vec8));
   } else if (__all_sync(ALL_LANES, row == first_row + lane_id() % PAGES * PAGE_TOKENS)) {
-    ring.copy_boxes<KEYS, BOXES>(slot, runs, first_row, part * PART);
+    ring.copy_tma_tiles<KEYS, TMA_TILES>(stage, runs, first_row, part * PART);
   } else {
     for (int page = 0; page < PAGES; page++)
-      ring.copy_boxes<PAGE_TOKENS, BOXES, KEYS>(slot + page * PAGE_TOKENS * BOX_ROW_BYTES, pages, __shfl_sync(ALL_LANES, row, page), part * PART);
+      ring.copy_tma_tiles<PAGE_TOKENS, TMA_TILES, KEYS>(stage + page * PAGE_TOKENS * TMA_ROW_BYTES, pages, __shfl_sync(ALL_LANES, row, page), part * PART);
   }
   ring.end_fill();
 }
@@ -96,17 +96,17 @@ __device__ void stream_pages(const Args& args, PageRing& ring, const Item& item,
   }
 }
 
-// c += a times a slot: its transpose for keys, as it is for VALUES.
+// c += a times a stage: its transpose for keys, as it is for VALUES.
 template <bool VALUES, int TILES, int STEPS>
-__device__ void multiply(float (&c)[TILES][4], uint32_t (&a)[STEPS][4], int steps, const uint8_t* slot) {
-#if WARPGROUPS
+__device__ void multiply(float (&c)[TILES][4], uint32_t (&a)[STEPS][4], int steps, const uint8_t* stage) {
+#if WGMMA
   pin(c), pin(a);
-  begin_products();
+  wgmma_fence();
 #pragma unroll
   for (int step = 0; step < steps; step++)
-    warpgroup_mma<8 * TILES, VALUES>(c, a[step], slot, VALUES ? step * 16 * BOX_ROW_BYTES : step / 4 * BOX_BYTES + step % 4 * 32);
-  end_products();
-  await_products();
+    wgmma<8 * TILES, VALUES>(c, a[step], stage, VALUES ? step * 16 * TMA_ROW_BYTES : step / 4 * TMA_TILE_BYTES + step % 4 * 32);
+  wgmma_commit();
+  wgmma_wait();
   pin(c);
 #else
   const int lane = lane_id();
@@ -115,8 +115,8 @@ __device__ void multiply(float (&c)[TILES][4], uint32_t (&a)[STEPS][4], int step
 #pragma unroll
     for (int tile = 0; tile < TILES; tile += 2) {
       uint32_t b[4];
-      if (VALUES) load_matrices_transposed(b, slot + boxes_offset<KEYS>(16 * step + lane % 16, tile + lane / 16));
-      else load_matrices(b, slot + boxes_offset<KEYS>(8 * tile + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
+      if (VALUES) load_matrices_transposed(b, stage + tma_tiles_offset<KEYS>(16 * step + lane % 16, tile + lane / 16));
+      else load_matrices(b, stage + tma_tiles_offset<KEYS>(8 * tile + lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2));
       mma(c[tile], a[step], b[0], b[1]);
       mma(c[tile + 1], a[step], b[2], b[3]);
     }
@@ -125,9 +125,9 @@ __device__ void multiply(float (&c)[TILES][4], uint32_t (&a)[STEPS][4], int step
 
 // A warp's running softmax. Lane (g, t) has queries g and g + 8.
 struct Softmax {
-  float peak[2] = {-1e30f, -1e30f}, total[2] = {}, values[PART / 8][4] = {};  // A window may hide a whole slot.
+  float peak[2] = {-1e30f, -1e30f}, total[2] = {}, values[PART / 8][4] = {};  // A window may hide a whole stage.
 
-  // `behind` is how far the warp's first query is past the slot's first key.
+  // `behind` is how far the warp's first query is past the stage's first key.
   __device__ void weigh(float (&scores)[KEYS / 8][4], const Heads& heads, int behind, uint32_t (&weights)[KEYS / 16][4]) {
     const float scale = heads.softcap ? 1 : heads.scale;
     if (heads.softcap)

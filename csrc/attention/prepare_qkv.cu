@@ -1,6 +1,6 @@
 // prepare_qkv: norms and rotates queries in place, and writes keys and values to their pages. See heads.cuh.
 //
-// It also zeroes the values that follow a row in its last page. prefill_attention multiplies those by zero, and a
+// It also zeroes the values that follow a segment in its last page. prefill_attention multiplies those by zero, and a
 // stale NaN would survive that.
 // Launch:  warps take *runs* of a token's query, key and value heads in turn.
 #include "attention/heads.cuh"

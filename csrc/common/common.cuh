@@ -1,5 +1,7 @@
 // Small helpers that several kernels share.
 //
+// A *vec8* is 16 bytes, 8 elements, that a thread moves at once.
+//
 // Each kernel is the function named after its file and takes one `Args`. The launcher reads that struct from the
 // source to pass arguments by name, so it declares one field a line. Names in capitals that no file defines are set
 // when a variant is compiled.
@@ -13,7 +15,7 @@
 #define CLUSTER_KERNEL(name, threads, blocks) \
   extern "C" __global__ void __launch_bounds__(threads, 1) __cluster_dims__(blocks, 1, 1) name(const __grid_constant__ Args args)
 
-// For a kernel that must fit beside a product, whose 9 warps leave 224 registers a lane in a quarter of the SM.
+// For a kernel that must fit beside a matmul, whose 9 warps leave 224 registers a lane in a quarter of the SM.
 #define SMALL_KERNEL(name, threads) \
   extern "C" __global__ void __maxnreg__(224 / (((threads) + 127) / 128) / 8 * 8) name(const __grid_constant__ Args args)
 
@@ -66,8 +68,8 @@ template <int N> struct alignas(2 * N) Elements {
   }
   __device__ static Elements load(const void* address) { return *static_cast<const Elements*>(address); }
   __device__ void store(void* address) const { *static_cast<Elements*>(address) = *this; }
-  // As columns `first` on of a row, or where `places` sends those columns for an act-order weight.
-  __device__ void place(Element* row, int first, const int* inverse_perm) const {
+  // As columns `first` on of a row, or where `inverse_perm` sends those columns for an act-order weight.
+  __device__ void store_permuted(Element* row, int first, const int* inverse_perm) const {
     if (!inverse_perm) return store(row + first);
     int targets[N];
 #pragma unroll

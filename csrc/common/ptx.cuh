@@ -1,7 +1,7 @@
 // Every PTX instruction that the kernels use, each under a plain name.
 //
 // HALF    Elements are fp16, else bf16.
-// HOPPER  Use the copy engine and dependent launch (sm_90 and sm_100). Without it, sm_80 instructions do.
+// HOPPER  Use the TMA and dependent launch (sm_90 and sm_100). Without it, sm_80 instructions do.
 #pragma once
 
 using uint8_t = unsigned char;
@@ -118,15 +118,15 @@ __device__ inline uint32_t transpose_matrix(uint32_t pair) {
   return pair;
 }
 
-// Warpgroup products (sm_90 only): four warps, each with 16 rows in `a`, times 64 to 256 rows of a box in shared
-// memory. c[j] is as for mma, for the box's rows 8j to 8j + 7. A group lies between begin_products and end_products.
+// wgmma (sm_90 only): four warps, each with 16 rows in `a`, times 64 to 256 rows of a TMA tile in shared memory.
+// c[j] is as for mma, for the TMA tile's rows 8j to 8j + 7. A group lies between wgmma_fence and wgmma_commit.
 
-#if WARPGROUPS
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+#if WGMMA
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// 128-byte swizzle, 1024 bytes from one 8 rows to the next, and 8192 from one box to the next.
-__device__ inline uint64_t box_descriptor(const void* boxes, int offset) {
-  return 0x4000004000000000 | ((shared_address(boxes) >> 4 & 0x3fff | 0x2000000) + (offset >> 4));
+// 128-byte swizzle, 1024 bytes from one 8 rows to the next, and 8192 from one TMA tile to the next.
+__device__ inline uint64_t wgmma_descriptor(const void* tma_tiles, int offset) {
+  return 0x4000004000000000 | ((shared_address(tma_tiles) >> 4 & 0x3fff | 0x2000000) + (offset >> 4));
 }
 
 // An instruction names each of its sums, and its other operands are numbered after them.
@@ -143,31 +143,32 @@ __device__ inline uint64_t box_descriptor(const void* boxes, int offset) {
   if constexpr (ROWS == 256)                                                                                                    \
     ISSUE(256, UNDER_90 TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127", 128, 129, 130, 131, 132, 133,  \
           SUMS(0), SUMS(8), SUMS(16), SUMS(24));
-#define WGMMA(n, kinds, sums) "wgmma.mma_async.sync.aligned.m64n" #n kinds " {" sums "}, "
+#define WGMMA_OP(n, kinds, sums) "wgmma.mma_async.sync.aligned.m64n" #n kinds " {" sums "}, "
 #define OF_ELEMENTS "k16.f32." ELEMENT "." ELEMENT
 
-// The operand starts `offset` bytes past `boxes`. TRANSPOSED takes ROWS columns of 16 rows instead, from boxes of 64.
+// The operand starts `offset` bytes past `tma_tiles`. TRANSPOSED takes ROWS columns of 16 rows instead, from
+// TMA tiles of 64.
 template <int ROWS, bool TRANSPOSED = false>
-__device__ inline void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const void* boxes, int offset) {
+__device__ inline void wgmma(float (*c)[4], const uint32_t (&a)[4], const void* tma_tiles, int offset) {
 #define FROM_REGISTERS(n, sums, a0, a1, a2, a3, b, transposed, ...)                                                               \
-  asm volatile(WGMMA(n, OF_ELEMENTS, sums) "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", 1, 1, 1, %" #transposed ";"         \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(box_descriptor(boxes, offset)), "n"(int(TRANSPOSED)))
+  asm volatile(WGMMA_OP(n, OF_ELEMENTS, sums) "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", 1, 1, 1, %" #transposed ";"         \
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(wgmma_descriptor(tma_tiles, offset)), "n"(int(TRANSPOSED)))
   EVERY_SIZE(FROM_REGISTERS)
 }
 
-// The same with the 64 rows in a box too. It takes 32 bytes of each row: of elements, or with FP8 of E4M3.
-template <int ROWS, bool FP8> __device__ inline void warpgroup_mma_of_boxes(float (*c)[4], const void* left, const void* right, int offset) {
-  const uint64_t first = box_descriptor(left, offset), second = box_descriptor(right, offset);
-#define FROM_BOXES(n, sums, a, b, _2, _3, _4, _5, ...)                                                                            \
-  if constexpr (FP8) asm volatile(WGMMA(n, "k32.f32.e4m3.e4m3", sums) "%" #a ", %" #b ", 1, 1, 1;" : __VA_ARGS__ : "l"(first), "l"(second)); \
-  else asm volatile(WGMMA(n, OF_ELEMENTS, sums) "%" #a ", %" #b ", 1, 1, 1, 0, 0;" : __VA_ARGS__ : "l"(first), "l"(second))
-  EVERY_SIZE(FROM_BOXES)
+// The same with the 64 rows in a TMA tile too. It takes 32 bytes of each row: of elements, or with FP8 of E4M3.
+template <int ROWS, bool FP8> __device__ inline void wgmma_from_shared(float (*c)[4], const void* left, const void* right, int offset) {
+  const uint64_t first = wgmma_descriptor(left, offset), second = wgmma_descriptor(right, offset);
+#define FROM_SHARED(n, sums, a, b, _2, _3, _4, _5, ...)                                                                            \
+  if constexpr (FP8) asm volatile(WGMMA_OP(n, "k32.f32.e4m3.e4m3", sums) "%" #a ", %" #b ", 1, 1, 1;" : __VA_ARGS__ : "l"(first), "l"(second)); \
+  else asm volatile(WGMMA_OP(n, OF_ELEMENTS, sums) "%" #a ", %" #b ", 1, 1, 1, 0, 0;" : __VA_ARGS__ : "l"(first), "l"(second))
+  EVERY_SIZE(FROM_SHARED)
 }
 
-__device__ inline void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Until at most the latest RUNNING groups are unfinished.
-template <int RUNNING = 0> __device__ inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory"); }
+template <int RUNNING = 0> __device__ inline void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory"); }
 
 // A whole warpgroup changes its share of the block's registers.
 template <int COUNT> __device__ inline void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -224,8 +225,8 @@ __device__ inline void barrier_wait(uint64_t* barrier, int parity) {
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
-// Orders this thread's writes to shared memory before the copy engine's.
-__device__ inline void fence_copy_engine() {
+// Orders this thread's writes to shared memory before the TMA's.
+__device__ inline void fence_async_proxy() {
 #if HOPPER
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -296,16 +297,16 @@ __device__ inline void copy_bulk(void* to, const void* from, uint32_t bytes, uin
 }
 
 // With `once`, as for evict_first.
-__device__ inline void copy_box(void* to, const TensorMap* map, int column, int row, uint64_t* barrier, bool once) {
-#define COPY_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+__device__ inline void tma_load(void* to, const TensorMap* map, int column, int row, uint64_t* barrier, bool once) {
+#define TMA_LOAD "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define OPERANDS "r"(shared_address(to)), "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier))
-  if (once) asm volatile(COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS, "l"(evict_first()) : "memory");
-  else asm volatile(COPY_BOX " [%0], [%1, {%2, %3}], [%4];" ::OPERANDS : "memory");
+  if (once) asm volatile(TMA_LOAD ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS, "l"(evict_first()) : "memory");
+  else asm volatile(TMA_LOAD " [%0], [%1, {%2, %3}], [%4];" ::OPERANDS : "memory");
 }
 
 // To the same place, and barrier, in each of the cluster's blocks.
-template <int BLOCKS> __device__ inline void copy_box_to_cluster(void* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
-  asm volatile(COPY_BOX ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS, "h"(uint16_t((1 << BLOCKS) - 1)) : "memory");
+template <int BLOCKS> __device__ inline void tma_load_multicast(void* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
+  asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS, "h"(uint16_t((1 << BLOCKS) - 1)) : "memory");
 }
 #else
 __device__ inline void barrier_arrive_after_copies(uint64_t* barrier) {

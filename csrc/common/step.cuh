@@ -10,15 +10,15 @@ enum Purpose { PLAIN, DRAFT, VERIFY, DRAFT_PREFILL };
 struct Segment {
   int slot, start, count, logits;  // A negative start means the slot's length.
   int first_token, first_logits;
-  int guesses;  // At most, in a round. The row is then its latest token, its guesses, second guesses, and padding.
+  int drafts;  // At most. A verify step's segment is its latest token, its draft tokens, alternates, and padding.
 };
 
 struct alignas(16) Token {
   int id, slot, position;
   int kv_index;  // Where its key and value go in a head's pages. Negative for padding, as are the slot and adapter.
   int angle_row, adapter;
-  int ends_segment;  // Of a tiled step.
-  int is_alternate;     // A second guess: its key and value go to a spare row of the pool.
+  int ends_segment;  // Of a prefill step.
+  int is_alternate;  // The draft's second best at this position. Its key and value go to a spare row of the pool.
 };
 
 // One token's attention over positions begin to end, of which those under `first` are outside its window.
@@ -28,7 +28,7 @@ struct alignas(16) Split {
   int index, count;  // Among this token's splits, which are consecutive.
 };
 
-// Up to QUERY_TILE consecutive tokens of one row.
+// Up to QUERY_TILE consecutive tokens of one segment.
 struct alignas(16) QueryTile {
   int slot, first_token, first_position, count;
 };

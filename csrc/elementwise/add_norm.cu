@@ -4,8 +4,8 @@
 //          each optional. In place of a delta there may be partials [splits, tokens, hidden], which add up to one.
 // RANKS:   above 1, the delta is this rank's part, and the kernel is the all-reduce too.
 // Launch:  blocks take tokens in turn.
-// Order:   thread i sums pieces i, i + 512, ... of 8 elements, then block_sum. It depends on hidden alone.
-//          A thread keeps its PIECES in registers, so a token costs one trip to memory.
+// Order:   thread i sums vec8s i, i + 512, ..., then block_sum. It depends on hidden alone.
+//          A thread keeps its VEC8S in registers, so a token costs one trip to memory.
 #include "elementwise/peer_all_reduce.cuh"
 
 struct Args {
@@ -29,14 +29,14 @@ constexpr int THREADS = 512;
 
 using Floats = Run<float, 8>;
 
-__device__ Floats delta_piece(const Args& args, int64_t at) {
+__device__ Floats delta_vec8(const Args& args, int64_t at) {
   Floats values = {};
   if (args.delta) {
-    const auto piece = Elements<8>::load(args.delta + at);
+    const auto vec8 = Elements<8>::load(args.delta + at);
 #pragma unroll
-    for (int i = 0; i < 8; i++) values[i] = piece[i];
+    for (int i = 0; i < 8; i++) values[i] = vec8[i];
   }
-#pragma unroll(PIECES == 1 ? 4 : 1)
+#pragma unroll(VEC8S == 1 ? 4 : 1)
   for (int64_t split = 0; split < args.splits; split++) {
     const Floats part = Floats::load(args.partials + split * args.tokens * args.hidden + at);
 #pragma unroll
@@ -45,36 +45,36 @@ __device__ Floats delta_piece(const Args& args, int64_t at) {
   return values;
 }
 
-using Pieces = Floats[PIECES];
+using Vec8s = Floats[VEC8S];
 
-template <class Visit> __device__ void each_piece(const Args& args, Visit visit) {
+template <class Visit> __device__ void each_vec8(const Args& args, Visit visit) {
 #pragma unroll
-  for (int piece = 0; piece < PIECES; piece++)
-    if (const int at = 8 * (piece * THREADS + threadIdx.x); at < args.hidden) visit(piece, at);
+  for (int vec8 = 0; vec8 < VEC8S; vec8++)
+    if (const int at = 8 * (vec8 * THREADS + threadIdx.x); at < args.hidden) visit(vec8, at);
 }
 
 // Few gains are loaded before the previous kernel has ended. Many would not fit in registers, and wait in L2.
 class Gains {
  public:
   __device__ Gains(const Args& args, const float* gain) : gain(gain) {
-    if (gain) each_piece(args, [&](int, int at) { PIECES == 1 ? void(early = Floats::load(gain + at)) : prefetch(gain + at); });
+    if (gain) each_vec8(args, [&](int, int at) { VEC8S == 1 ? void(early = Floats::load(gain + at)) : prefetch(gain + at); });
   }
-  __device__ Floats operator[](int at) const { return PIECES == 1 ? early : Floats::load(gain + at); }
+  __device__ Floats operator[](int at) const { return VEC8S == 1 ? early : Floats::load(gain + at); }
 
  private:
   const float* gain;
   Floats early = {};
 };
 
-__device__ void norm(const Args& args, Pieces& values, const Gains& gain, float eps) {
-  Pieces gains = {};
-  each_piece(args, [&](int piece, int at) { gains[piece] = gain[at]; });
+__device__ void norm(const Args& args, Vec8s& values, const Gains& gain, float eps) {
+  Vec8s gains = {};
+  each_vec8(args, [&](int vec8, int at) { gains[vec8] = gain[at]; });
   float squares = 0;
 #pragma unroll
-  for (int i = 0; i < 8 * PIECES; i++) squares += values[i / 8][i % 8] * values[i / 8][i % 8];
+  for (int i = 0; i < 8 * VEC8S; i++) squares += values[i / 8][i % 8] * values[i / 8][i % 8];
   const float scale = rsqrtf(block_sum(squares) / args.hidden + eps);
 #pragma unroll
-  for (int i = 0; i < 8 * PIECES; i++) values[i / 8][i % 8] *= scale * gains[i / 8][i % 8];
+  for (int i = 0; i < 8 * VEC8S; i++) values[i / 8][i % 8] *= scale * gains[i / 8][i % 8];
 }
 
 SMALL_KERNEL(add_norm, THREADS) {
@@ -85,30 +85,30 @@ SMALL_KERNEL(add_norm, THREADS) {
 
   for (int64_t token = blockIdx.x; token < args.tokens; token += gridDim.x) {
     const int64_t row = token * args.hidden;
-    Elements<8> residual[PIECES];
-    Pieces values = {};
-    each_piece(args, [&](int piece, int at) { residual[piece] = Elements<8>::load(args.residual + row + at); });
+    Elements<8> residual[VEC8S];
+    Vec8s values = {};
+    each_vec8(args, [&](int vec8, int at) { residual[vec8] = Elements<8>::load(args.residual + row + at); });
     if constexpr (RANKS > 1) {
       const int exchange = args.peers.exchanges[token] + 1u;
-      each_piece(args, [&](int piece, int at) {
-        values[piece] = sum_over_ranks(args.peers, Elements<8>::load(args.delta + row + at), exchange, token, at / 8);
+      each_vec8(args, [&](int vec8, int at) {
+        values[vec8] = sum_over_ranks(args.peers, Elements<8>::load(args.delta + row + at), exchange, token, at / 8);
       });
       __syncthreads();
       if (threadIdx.x == 0) args.peers.exchanges[token] = exchange;
     } else {
-      each_piece(args, [&](int piece, int at) { values[piece] = delta_piece(args, row + at); });
+      each_vec8(args, [&](int vec8, int at) { values[vec8] = delta_vec8(args, row + at); });
     }
     if (NORMS_DELTA) norm(args, values, delta_gain, args.delta_eps);
-    each_piece(args, [&](int piece, int at) {
+    each_vec8(args, [&](int vec8, int at) {
 #pragma unroll
-      for (int i = 0; i < 8; i++) values[piece][i] = (residual[piece][i] + values[piece][i]) * args.residual_scale;
-      const auto sum = Elements<8>::from(values[piece].values);
+      for (int i = 0; i < 8; i++) values[vec8][i] = (residual[vec8][i] + values[vec8][i]) * args.residual_scale;
+      const auto sum = Elements<8>::from(values[vec8].values);
       sum.store(args.residual + row + at);
 #pragma unroll
-      for (int i = 0; i < 8; i++) values[piece][i] = sum[i];
+      for (int i = 0; i < 8; i++) values[vec8][i] = sum[i];
     });
     if (!args.gain) continue;
     norm(args, values, gain, args.eps);
-    each_piece(args, [&](int piece, int at) { Elements<8>::from(values[piece].values).place(args.out + row, at, args.inverse_perm); });
+    each_vec8(args, [&](int vec8, int at) { Elements<8>::from(values[vec8].values).store_permuted(args.out + row, at, args.inverse_perm); });
   }
 }

@@ -19,15 +19,15 @@ KERNEL(embed, 512, 2) {
   const Weights& weights = args.weights;
   const int row = args.tokens[blockIdx.x].id - args.first_row;
   for (int at = 8 * threadIdx.x; at < args.width; at += 8 * blockDim.x) {
-    Elements<8> piece = {};
+    Elements<8> vec8 = {};
     if (row >= 0 && row < weights.rows) {
-      Span span = stored_span(weights, row / TILE_ROWS, at / Decoder::SPAN);
-      span.g = row % 8;
+      KBlock k_block = stored_k_block(weights, row / TILE_ROWS, at / Decoder::BLOCK_K);
+      k_block.g = row % 8;
       Operands a;
-      Decoder::decode<false>(span, at % Decoder::SPAN / CHUNK, a);
+      Decoder::decode<false>(k_block, at % Decoder::BLOCK_K / CHUNK, a);
       const float factor = args.scale * (CODE == DENSE ? 1 : weights.row_scales[row]);
-      piece = row % TILE_ROWS < 8 ? scaled_row(a, 0, factor) : scaled_row(a, 1, factor);
+      vec8 = row % TILE_ROWS < 8 ? scaled_row(a, 0, factor) : scaled_row(a, 1, factor);
     }
-    piece.store(args.out + int64_t(blockIdx.x) * args.width + at);
+    vec8.store(args.out + int64_t(blockIdx.x) * args.width + at);
   }
 }

@@ -7,11 +7,11 @@
 #include "common/common.cuh"
 
 struct Peers {
-  const int64_t* inboxes;  // Each rank's, as mapped here: [2, tokens, RANKS, pieces] of Letter.
+  const int64_t* inboxes;  // Each rank's, as mapped here: [2, tokens, RANKS, vec8s] of Letter.
   int* exchanges;          // How many each token has had.
   int rank;
   int tokens;
-  int pieces;
+  int vec8s;
   float patience_seconds;
 };
 
@@ -19,10 +19,10 @@ struct Letter {
   uint4 halves[2];
 };
 
-// The sum over the ranks of one piece of one token. If a peer never sends its part, the kernel fails.
-__device__ inline Run<float, 8> sum_over_ranks(const Peers& peers, const Elements<8>& own, uint32_t exchange, int token, int piece) {
+// The sum over the ranks of one vec8 of one token. If a peer never sends its part, the kernel fails.
+__device__ inline Run<float, 8> sum_over_ranks(const Peers& peers, const Elements<8>& own, uint32_t exchange, int token, int vec8) {
   const auto letter = [&](int to, int from) {
-    return reinterpret_cast<Letter*>(peers.inboxes[to]) + ((exchange % 2 * peers.tokens + token) * RANKS + from) * peers.pieces + piece;
+    return reinterpret_cast<Letter*>(peers.inboxes[to]) + ((exchange % 2 * peers.tokens + token) * RANKS + from) * peers.vec8s + vec8;
   };
 #pragma unroll
   for (int rank = 0; rank < RANKS; rank++)

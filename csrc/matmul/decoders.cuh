@@ -1,14 +1,14 @@
 // How each weight layout becomes tensor-core operands. kernels/cuda/matmul/packing.py writes these layouts.
 //
-// A *tile* is 16 rows of a weight, a *span* 64 or 128 of its columns, a *chunk* 32 columns of a span. *Strand* s is
-// spans s, s + 8, s + 16 and so on.
+// A *tile* is 16 rows of a weight, a *k-block* 64 or 128 of its columns, a *chunk* 32 columns of a k-block.
+// *K-split* s is k-blocks s, s + 8, s + 16 and so on.
 // For a chunk, lane (g, t) gets columns 8t to 8t + 7 of rows g and g + 8, as the operands of two mma steps. That
 // reorders the columns, and the lane that loads the same 8 activations with one instruction reorders them alike.
-// Activations in a box cannot be reordered, so for them weights are decoded IN_ORDER.
+// Activations in a TMA tile cannot be reordered, so for them weights are decoded IN_ORDER.
 //
-// 8 and 16 bits: row-major, so that cuBLAS reads them too, and padded with zeros to whole spans. Group data lies
-//   apart, in `side` [tile][span].
-// 4 bits: [tile][span], each 1024 bytes of codes as [chunk][lane][step] words, then its group data.
+// 8 and 16 bits: row-major, so that cuBLAS reads them too, and padded with zeros to whole k-blocks. Group data lies
+//   apart, in `side` [tile][k-block].
+// 4 bits: [tile][k-block], each 1024 bytes of codes as [chunk][lane][step] words, then its group data.
 // Group data: scales, then any zero points or offsets, each as [group][g] pairs for rows g and g + 8.
 // Every result is still to be multiplied by its row's scale.
 #pragma once
@@ -19,8 +19,8 @@ enum Code { DENSE, UINT4, UINT8, TABLE4, E4M3, E5M2, CORRECTED };
 enum Scales { NO_SCALES, ELEMENT_SCALES, E4M3_SCALES, E8M0_SCALES };  // Byte scales need bf16's range.
 enum Origin { CENTERED, ZEROS, OFFSETS };
 
-constexpr int CHUNK = 32, STRANDS = 8;
-constexpr int IN_BOX = 0;  // As a run stride: the rows lie in a box.
+constexpr int CHUNK = 32, K_SPLITS = 8;
+constexpr int IN_TMA_TILE = 0;  // As a run stride: the rows lie in a TMA tile.
 using Operands = uint32_t[2][4];
 
 struct Weights {
@@ -30,12 +30,12 @@ struct Weights {
   const float* row_scales;
   const float* bias;
   int rows;
-  int spans;
+  int k_blocks;
   int column_offset;
 };
 
-// One span of one tile, in global or shared memory, as one lane sees it.
-struct Span {
+// One k-block of one tile, in global or shared memory, as one lane sees it.
+struct KBlock {
   const uint8_t *codes, *side;
   const uint8_t* table;
   int run_stride;
@@ -45,11 +45,11 @@ struct Span {
 
 template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> struct Format {
   static constexpr int BITS = KIND == DENSE ? 16 : KIND == UINT4 || KIND == TABLE4 ? 4 : 8;
-  static constexpr int SPAN = BITS == 16 ? 64 : 128, GROUPS = SPAN / GROUP_COLUMNS;
+  static constexpr int BLOCK_K = BITS == 16 ? 64 : 128, GROUPS = BLOCK_K / GROUP_COLUMNS;
   static constexpr int SCALE_BYTES = GROUPS * (SCALE_KIND == NO_SCALES ? 0 : SCALE_KIND == ELEMENT_SCALES ? 32 : 16);
   static constexpr int GROUP_BYTES = SCALE_BYTES + (ORIGIN_KIND == CENTERED ? 0 : 32 * GROUPS);
-  // A tile is RUNS separate runs of memory, and a span takes SPAN_BYTES of each.
-  static constexpr int RUNS = BITS == 4 ? 1 : TILE_ROWS, SPAN_BYTES = BITS == 4 ? 1024 + GROUP_BYTES : 128;
+  // A tile is RUNS separate runs of memory, and a k-block takes K_BLOCK_BYTES of each.
+  static constexpr int RUNS = BITS == 4 ? 1 : TILE_ROWS, K_BLOCK_BYTES = BITS == 4 ? 1024 + GROUP_BYTES : 128;
   static constexpr int SIDE_BYTES = BITS == 4 ? 0 : GROUP_BYTES;
   static constexpr int RUN_PADDING = BITS == 4 ? 0 : 4 * BITS;  // In shared memory, against bank conflicts.
   // For each SM, and the best on an H100. The first loads compete with the previous kernel's, so fewer go at once.
@@ -57,42 +57,42 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
   // bf16 has the range to centre and scale an integer code in one fma. Its results are 2^33 too small.
   static constexpr bool ONE_FMA = !HALF && ORIGIN_KIND == CENTERED;
 
-  template <bool IN_ORDER> __device__ static void decode(const Span& span, int chunk, Operands& a) {
+  template <bool IN_ORDER> __device__ static void decode(const KBlock& k_block, int chunk, Operands& a) {
     uint32_t words[2][4];
-    fetch<IN_ORDER>(span, chunk, words);
-    const uint8_t* groups = BITS == 4 ? span.codes + 1024 : span.side;
+    fetch<IN_ORDER>(k_block, chunk, words);
+    const uint8_t* groups = BITS == 4 ? k_block.codes + 1024 : k_block.side;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      const int column = chunk * CHUNK + (GROUP_COLUMNS >= CHUNK ? 0 : IN_ORDER ? i / 2 * 16 : span.t / 2 * 16);
+      const int column = chunk * CHUNK + (GROUP_COLUMNS >= CHUNK ? 0 : IN_ORDER ? i / 2 * 16 : k_block.t / 2 * 16);
 #pragma unroll
       for (int half = 0; half < 2; half++)
-        a[i / 2][i % 2 * 2 + half] = value(words[half][i], half, IN_ORDER ? 0 : i % 2, span, groups, column / GROUP_COLUMNS * 8 + span.g);
+        a[i / 2][i % 2 * 2 + half] = value(words[half][i], half, IN_ORDER ? 0 : i % 2, k_block, groups, column / GROUP_COLUMNS * 8 + k_block.g);
     }
   }
 
  private:
   // Pair i of each row: as elements, as 16-bit integers, or for 4 bits both rows' codes in bytes 0 and 2.
-  template <bool IN_ORDER> __device__ static void fetch(const Span& span, int chunk, uint32_t (&words)[2][4]) {
+  template <bool IN_ORDER> __device__ static void fetch(const KBlock& k_block, int chunk, uint32_t (&words)[2][4]) {
 #pragma unroll
     for (int half = 0; half < 2; half++)
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const int row = span.g + 8 * half;
-        const int byte = (CHUNK * chunk + 8 * span.t) * BITS / 8;
-        const uint8_t* ours = span.codes + (span.run_stride == IN_BOX ? box_offset(row, byte / 16) + byte % 16 : row * span.run_stride + byte);
+        const int row = k_block.g + 8 * half;
+        const int byte = (CHUNK * chunk + 8 * k_block.t) * BITS / 8;
+        const uint8_t* ours = k_block.codes + (k_block.run_stride == IN_TMA_TILE ? swizzled_offset(row, byte / 16) + byte % 16 : row * k_block.run_stride + byte);
         if constexpr (BITS == 16) {
           words[half][i] = Elements<8>::load(ours).pairs[i];
         } else if constexpr (BITS == 8 && IN_ORDER) {
-          const uint8_t* piece = span.codes + box_offset(row, 2 * chunk + i / 2);
-          words[half][i] = widen_bytes<KIND != UINT8>(reinterpret_cast<const uint16_t*>(piece)[i % 2 * 4 + span.t], 0, 1);
+          const uint8_t* vec8 = k_block.codes + swizzled_offset(row, 2 * chunk + i / 2);
+          words[half][i] = widen_bytes<KIND != UINT8>(reinterpret_cast<const uint16_t*>(vec8)[i % 2 * 4 + k_block.t], 0, 1);
         } else if constexpr (BITS == 8) {
           words[half][i] = widen_bytes<KIND != UINT8>(Elements<4>::load(ours).pairs[i / 2], i % 2 * 2, i % 2 * 2 + 1);
         } else if constexpr (IN_ORDER) {
-          const auto quad = Elements<8>::load(span.codes + 256 * chunk + 32 * span.g + i / 2 * 16);
-          const uint32_t bytes = 0x200 + 0x101 * (span.t % 2 + span.t / 2 * 4);
+          const auto quad = Elements<8>::load(k_block.codes + 256 * chunk + 32 * k_block.g + i / 2 * 16);
+          const uint32_t bytes = 0x200 + 0x101 * (k_block.t % 2 + k_block.t / 2 * 4);
           words[half][i] = permute_bytes(quad.pairs[i % 2 * 2], quad.pairs[i % 2 * 2 + 1], bytes);
         } else {
-          words[half][i] = Elements<4>::load(span.codes + 256 * chunk + 32 * span.g + 8 * span.t).pairs[i / 2];
+          words[half][i] = Elements<4>::load(k_block.codes + 256 * chunk + 32 * k_block.g + 8 * k_block.t).pairs[i / 2];
           if (KIND == UINT4) words[half][i] >>= i % 2 * 8;
         }
       }
@@ -108,7 +108,7 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
     return SCALE_KIND == E4M3_SCALES ? from_fp8<3>(bytes) : bytes << 7;
   }
 
-  __device__ static uint32_t value(uint32_t word, int half, int byte, const Span& span, const uint8_t* groups, int at) {
+  __device__ static uint32_t value(uint32_t word, int half, int byte, const KBlock& k_block, const uint8_t* groups, int at) {
     if constexpr (KIND == UINT4 || KIND == UINT8) {
       // A masked code is a subnormal number, which fma takes without any conversion. Row g + 8 has the high nibbles.
       const int shift = BITS == 4 ? 4 * half : 0;
@@ -120,21 +120,21 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
       const uint32_t small = fma_pair(codes, power_of_two((HALF ? 15 : 124) - shift), zero);
       return fma_pair(small, factor, ORIGIN_KIND == OFFSETS ? stored : NEGATIVE);
     }
-    if constexpr (KIND == TABLE4) word = *reinterpret_cast<const uint32_t*>(span.table + __dp4a(word, span.entry_bytes << 8 * (2 * half + byte), span.entry_offset));
+    if constexpr (KIND == TABLE4) word = *reinterpret_cast<const uint32_t*>(k_block.table + __dp4a(word, k_block.entry_bytes << 8 * (2 * half + byte), k_block.entry_offset));
     if constexpr (KIND == E4M3 || KIND == E5M2) word = from_fp8<KIND == E4M3 ? 3 : 2>(word);
     return SCALE_KIND == NO_SCALES ? word : multiply_pair(word, scale(groups, at, half));
   }
 };
 
-// FP8, plus a correction whose 4-bit spans are the side data.
+// FP8, plus a correction whose 4-bit k-blocks are the side data.
 template <> struct Format<CORRECTED, 128, ELEMENT_SCALES, CENTERED> : Format<E4M3, 128, NO_SCALES, CENTERED> {
   using Correction = Format<UINT4, 128, ELEMENT_SCALES, CENTERED>;
-  static constexpr int SIDE_BYTES = Correction::SPAN_BYTES;
+  static constexpr int SIDE_BYTES = Correction::K_BLOCK_BYTES;
 
-  template <bool IN_ORDER> __device__ static void decode(const Span& span, int chunk, Operands& a) {
+  template <bool IN_ORDER> __device__ static void decode(const KBlock& k_block, int chunk, Operands& a) {
     Operands correction;
-    Format<E4M3, 128, NO_SCALES, CENTERED>::decode<IN_ORDER>(span, chunk, a);
-    Correction::decode<IN_ORDER>({span.side, nullptr, nullptr, 0, 0, 0, span.g, span.t}, chunk, correction);
+    Format<E4M3, 128, NO_SCALES, CENTERED>::decode<IN_ORDER>(k_block, chunk, a);
+    Correction::decode<IN_ORDER>({k_block.side, nullptr, nullptr, 0, 0, 0, k_block.g, k_block.t}, chunk, correction);
 #pragma unroll
     for (int i = 0; i < 8; i++)
       a[i / 4][i % 4] = fma_pair(correction[i / 4][i % 4], power_of_two(Correction::ONE_FMA ? 33 : 0), a[i / 4][i % 4]);
@@ -142,13 +142,13 @@ template <> struct Format<CORRECTED, 128, ELEMENT_SCALES, CENTERED> : Format<E4M
 };
 
 using Decoder = Format<CODE, GROUP, SCALES, ORIGIN>;
-constexpr int CHUNKS = Decoder::SPAN / CHUNK;
+constexpr int CHUNKS = Decoder::BLOCK_K / CHUNK;
 
-// A span where it lies in global memory.
-__device__ inline Span stored_span(const Weights& weights, int64_t tile, int span) {
-  const int run_stride = weights.spans * Decoder::SPAN_BYTES;
-  return {weights.codes + tile * Decoder::RUNS * run_stride + span * Decoder::SPAN_BYTES,
-          weights.side + (tile * weights.spans + span) * Decoder::SIDE_BYTES, reinterpret_cast<const uint8_t*>(weights.table),
+// A k-block where it lies in global memory.
+__device__ inline KBlock stored_k_block(const Weights& weights, int64_t tile, int k_block) {
+  const int run_stride = weights.k_blocks * Decoder::K_BLOCK_BYTES;
+  return {weights.codes + tile * Decoder::RUNS * run_stride + k_block * Decoder::K_BLOCK_BYTES,
+          weights.side + (tile * weights.k_blocks + k_block) * Decoder::SIDE_BYTES, reinterpret_cast<const uint8_t*>(weights.table),
           run_stride, 4, 0};
 }
 
@@ -176,7 +176,7 @@ struct SharedTable {
         copies[i] = {pair, pair, pair, pair};
       }
   }
-  __device__ Span span(const uint8_t* codes, const uint8_t* side, int run_stride) const {
+  __device__ KBlock k_block(const uint8_t* codes, const uint8_t* side, int run_stride) const {
     return {codes, side, reinterpret_cast<const uint8_t*>(copies), run_stride, 128, 4u * lane_id()};
   }
 };

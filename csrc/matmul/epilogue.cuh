@@ -1,12 +1,12 @@
-// Turns a product's sums into its outputs. Rounding is spelled out, so every kernel that does it gets the same bits.
+// Turns a matmul's sums into its outputs. Rounding is spelled out, so every kernel that does it gets the same bits.
 //
 // Norm:     with `squares`, x still lacked the division of its RMSNorm, which is applied to y instead.
 // LORA: adds each token's adapter, after `lora_a`.
 // EPILOGUE: STORE, STORE_FLOAT: out = y.
 //           SILU, GELU: a tile is 8 gate rows, then their 8 up rows; out = activation(gate) * up.
 //           ADD_NORM: residual += y; out = residual * gain / gain_peak; next_squares[t, tile] = the tile's sum of
-//           residual^2. That is the next product's x and squares, so a norm costs no kernel.
-//           With `places`, out's columns go where an act-order weight will want them.
+//           residual^2. That is the next matmul's x and squares, so a norm costs no kernel.
+//           With `inverse_perm`, out's columns go where an act-order weight will want them.
 #pragma once
 #include "matmul/lora.cuh"
 

@@ -1,11 +1,11 @@
 // gemv: y[t, n] = sum over k of x[t, k] * W[n, k], for up to TOKENS <= 8, and at the speed that W can be read.
 //
-// Shapes:  x [tokens, columns], columns % 8 == 0; W in a decoder's layout, its first `lead` columns unused.
+// Shapes:  x [tokens, columns], columns % 8 == 0; W in a decoder's layout, its first `column_offset` columns unused.
 // Output:  see epilogue.cuh.
 // Launch:  one block on each SM, taking half of its shared memory, so that the next kernel fills its ring meanwhile.
-//          A block owns whole tiles and works on TILES at once, a strand to a warp. A *round* is one span of each.
-// Order:   each strand is summed in fp32 with its spans ascending, and the strands are added from 0 to 7. That depends
-//          on the number of columns alone, so a token gets the same bits in any batch.
+//          A block owns whole tiles and works on TILES at once, a k-split to a warp. A stage has a k-block of each.
+// Order:   each k-split is summed in fp32 with its k-blocks ascending, and the k-splits are added from 0 to 7. That
+//          depends on the number of columns alone, so a token gets the same bits in any batch.
 #include "matmul/decoders.cuh"
 #include "matmul/epilogue.cuh"
 
@@ -16,10 +16,10 @@ struct Args {
   int columns;
 };
 
-constexpr int WARPS = STRANDS, THREADS = 32 * WARPS;
-constexpr int RUN_STRIDE = WARPS * Decoder::SPAN_BYTES + Decoder::RUN_PADDING, TILE_BYTES = Decoder::RUNS * RUN_STRIDE;
-constexpr int SIDE_STRIDE = WARPS * Decoder::SIDE_BYTES, SLOT_BYTES = TILES * (TILE_BYTES + SIDE_STRIDE);
-constexpr int AHEAD = X_CHUNKS / CHUNKS;  // Rounds of x on their way.
+constexpr int WARPS = K_SPLITS, THREADS = 32 * WARPS;
+constexpr int RUN_STRIDE = WARPS * Decoder::K_BLOCK_BYTES + Decoder::RUN_PADDING, TILE_BYTES = Decoder::RUNS * RUN_STRIDE;
+constexpr int SIDE_STRIDE = WARPS * Decoder::SIDE_BYTES, STAGE_BYTES = TILES * (TILE_BYTES + SIDE_STRIDE);
+constexpr int AHEAD = X_CHUNKS / CHUNKS;  // Stages' worth of x on their way.
 constexpr int ADAPTED_TILES = 18;  // Adapters are applied to so many at once, a whole number of passes.
 struct Scratch {
   SharedTable table;
@@ -27,7 +27,7 @@ struct Scratch {
   float4 partial[2][WARPS][8][TOKENS / 2];  // Two tiles are finished at a time, an output a thread.
   float token_scale[8], adapted[TOKENS][LORA ? ADAPTED_TILES * TILE_ROWS : 1];
 };
-using WeightRing = Ring<least(12, (SHARED_BYTES - sizeof(Scratch) - 256) / SLOT_BYTES), SLOT_BYTES, WARPS>;
+using WeightRing = Ring<least(12, (SHARED_BYTES - sizeof(Scratch) - 256) / STAGE_BYTES), STAGE_BYTES, WARPS>;
 struct Shared {
   WeightRing::Storage ring;
   Scratch scratch;
@@ -38,23 +38,23 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 __device__ void stream_weights(const Weights& weights, WeightRing& ring, int first_tile, int end_tile) {
   for (int tile = first_tile; tile < end_tile; tile += TILES) {
     const int tiles = min(TILES, end_tile - tile);
-    for (int span = 0; span < weights.spans; span += WARPS) {
-      const int spans = min(WARPS, weights.spans - span);
-      const Span from = stored_span(weights, tile, span);
-      if (tile == first_tile && span < 4 * WARPS) ring.limit_in_flight<Decoder::EARLY_BYTES>();
+    for (int k_block = 0; k_block < weights.k_blocks; k_block += WARPS) {
+      const int k_blocks = min(WARPS, weights.k_blocks - k_block);
+      const KBlock from = stored_k_block(weights, tile, k_block);
+      if (tile == first_tile && k_block < 4 * WARPS) ring.limit_in_flight<Decoder::EARLY_BYTES>();
       else ring.limit_in_flight<Decoder::IN_FLIGHT_BYTES>();
-      uint8_t* slot = ring.begin_fill(tiles * spans * (Decoder::RUNS * Decoder::SPAN_BYTES + Decoder::SIDE_BYTES));
-      ring.copy_runs(slot, RUN_STRIDE, from.codes, from.run_stride, tiles * Decoder::RUNS, spans * Decoder::SPAN_BYTES);
+      uint8_t* stage = ring.begin_fill(tiles * k_blocks * (Decoder::RUNS * Decoder::K_BLOCK_BYTES + Decoder::SIDE_BYTES));
+      ring.copy_runs(stage, RUN_STRIDE, from.codes, from.run_stride, tiles * Decoder::RUNS, k_blocks * Decoder::K_BLOCK_BYTES);
       if constexpr (Decoder::SIDE_BYTES > 0)
-        ring.copy_runs(slot + TILES * TILE_BYTES, SIDE_STRIDE, from.side, weights.spans * Decoder::SIDE_BYTES, tiles,
-                       spans * Decoder::SIDE_BYTES);
+        ring.copy_runs(stage + TILES * TILE_BYTES, SIDE_STRIDE, from.side, weights.k_blocks * Decoder::SIDE_BYTES, tiles,
+                       k_blocks * Decoder::SIDE_BYTES);
       ring.end_fill();
     }
   }
   ring.finish_filling();
 }
 
-// A warp's spans of x, over and over. Each lane copies what it will read. Loads into registers would not do: the
+// A warp's k-blocks of x, over and over. Each lane copies what it will read. Loads into registers would not do: the
 // compiler waits for all of them together, and so for the newest.
 class Inputs {
  public:
@@ -63,8 +63,8 @@ class Inputs {
         staged(scratch.x[0][0][0] + kept(warp * AHEAD * CHUNKS * LANES + lane_id())),
         // A lane without a token has no column.
         columns(kept(lane_id() < 4 * args.outputs.tokens ? args.columns : 0)),
-        first_column(kept(warp * Decoder::SPAN + lane_id() % 4 * 8 - args.weights.column_offset)),
-        end(args.weights.spans * Decoder::SPAN) {}
+        first_column(kept(warp * Decoder::BLOCK_K + lane_id() % 4 * 8 - args.weights.column_offset)),
+        end(args.weights.k_blocks * Decoder::BLOCK_K) {}
 
   __device__ void begin() {
 #pragma unroll
@@ -92,7 +92,7 @@ class Inputs {
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; chunk++)
         copy_16<true>(staged + (buffer * CHUNKS + chunk) * LANES, x + column + chunk * CHUNK, uint32_t(column + chunk * CHUNK) < columns);
-    next = next + WARPS * Decoder::SPAN < end ? next + WARPS * Decoder::SPAN : 0;
+    next = next + WARPS * Decoder::BLOCK_K < end ? next + WARPS * Decoder::BLOCK_K : 0;
   }
 
   static constexpr int LANES = 4 * TOKENS;
@@ -104,15 +104,15 @@ class Inputs {
   bool resident;  // The buffers hold whole passes, and need no refilling.
 };
 
-// A slot's tiles past the block's last hold stale bytes. Multiplying them too keeps this free of branches.
-__device__ void multiply(float (&sums)[TILES][4], const uint8_t* slot, const Elements<8> (&x)[CHUNKS], const SharedTable& table, int warp) {
-  const uint8_t *codes = slot + warp * Decoder::SPAN_BYTES, *side = slot + TILES * TILE_BYTES + warp * Decoder::SIDE_BYTES;
+// A stage's tiles past the block's last hold stale bytes. Multiplying them too keeps this free of branches.
+__device__ void multiply(float (&sums)[TILES][4], const uint8_t* stage, const Elements<8> (&x)[CHUNKS], const SharedTable& table, int warp) {
+  const uint8_t *codes = stage + warp * Decoder::K_BLOCK_BYTES, *side = stage + TILES * TILE_BYTES + warp * Decoder::SIDE_BYTES;
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; chunk++)
 #pragma unroll
     for (int t = 0; t < TILES; t++) {
       Operands a;
-      Decoder::decode<false>(table.span(codes + t * TILE_BYTES, side + t * SIDE_STRIDE, RUN_STRIDE), chunk, a);
+      Decoder::decode<false>(table.k_block(codes + t * TILE_BYTES, side + t * SIDE_STRIDE, RUN_STRIDE), chunk, a);
       mma(sums[t], a[0], x[chunk].pairs[0], x[chunk].pairs[1]);
       mma(sums[t], a[1], x[chunk].pairs[2], x[chunk].pairs[3]);
     }
@@ -124,7 +124,7 @@ __device__ void apply_adapters(const Outputs& outputs, Adapter own, int first_ti
   for (int first = 0; first < rows * outputs.tokens; first += THREADS) {
     const int token = (first + threadIdx.x) / rows, row = (first + threadIdx.x) % rows;
     const Adapter adapter = own.of_lane(token % 32);
-    if (token < outputs.tokens) scratch.adapted[token][row] = expand<1>(outputs.lora, token, first_row + row, adapter)[0];
+    if (token < outputs.tokens) scratch.adapted[token][row] = apply_lora_b<1>(outputs.lora, token, first_row + row, adapter)[0];
   }
 }
 
@@ -139,7 +139,7 @@ KERNEL(gemv, THREADS + 32, 2) {
   Scratch& scratch = shared.scratch;
   WeightRing ring(shared.ring);
   release_next_kernel();
-  const int warp = warp_id(), tiles = ceil_div(args.weights.rows, TILE_ROWS), spans = args.weights.spans;
+  const int warp = warp_id(), tiles = ceil_div(args.weights.rows, TILE_ROWS), k_blocks = args.weights.k_blocks;
   const int first_tile = tiles * blockIdx.x / gridDim.x, end_tile = tiles * (blockIdx.x + 1) / gridDim.x;
   if (warp == WARPS) return stream_weights(args.weights, ring, first_tile, end_tile);
 
@@ -162,11 +162,11 @@ KERNEL(gemv, THREADS + 32, 2) {
       apply_adapters(args.outputs, adapter, tile, end_tile, scratch);
     }
     float sums[TILES][4] = {};
-    for (int first_span = 0; first_span < spans; first_span += WARPS) {
+    for (int first_k_block = 0; first_k_block < k_blocks; first_k_block += WARPS) {
       inputs.take(x);
-      const uint8_t* slot = ring.begin_read();
+      const uint8_t* stage = ring.begin_read();
       inputs.refill();
-      if (first_span + warp < spans) multiply(sums, slot, x, scratch.table, warp);
+      if (first_k_block + warp < k_blocks) multiply(sums, stage, x, scratch.table, warp);
       ring.end_read();
     }
 

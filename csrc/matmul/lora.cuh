@@ -1,15 +1,15 @@
-// The LoRA adapters of one product: y += up[:, a] * (down[a, :] * x), where a is the token's adapter's range.
+// The LoRA adapters of one matmul: y += b[:, r] * (a[r, :] * x), where r is the token's adapter's range.
 #pragma once
 #include "common/step.cuh"
 
 struct LoraPool {
-  const Element* down;  // [adapters * width, columns]
-  const Element* up;    // [rows, adapters * width]
-  const int* ranks;     // How much of its width each adapter uses; a multiple of 8.
+  const Element* a;  // [adapters * width, columns]
+  const Element* b;  // [rows, adapters * width]
+  const int* ranks;  // How much of its width each adapter uses; a multiple of 8.
   const Token* tokens;
-  float* shrunk;  // [tokens, width]
+  float* middle;  // [tokens, width]
   int width;
-  int up_stride;
+  int b_stride;
 };
 
 // A token's. It may be read before the previous kernel has finished.
@@ -24,25 +24,25 @@ struct Adapter {
 };
 
 // What N consecutive outputs gain, once `lora_a` has run.
-template <int N> __device__ inline Run<float, N> expand(const LoraPool& lora, int token, int64_t row, Adapter adapter) {
-  const Element* up = lora.up + row * lora.up_stride + adapter.index * lora.width;
+template <int N> __device__ inline Run<float, N> apply_lora_b(const LoraPool& lora, int token, int64_t row, Adapter adapter) {
+  const Element* b = lora.b + row * lora.b_stride + adapter.index * lora.width;
   Run<float, N> sums = {};
   constexpr int AT_ONCE = N == 1 ? 4 : 1;
   for (int first = 0; first < adapter.rank; first += 8 * AT_ONCE) {
-    Run<float, 8> shrunk[AT_ONCE];
+    Run<float, 8> middle[AT_ONCE];
     Elements<8> weights[AT_ONCE][N];
 #pragma unroll
-    for (int piece = 0; piece < AT_ONCE; piece++) {
-      const int at = min(first + 8 * piece, adapter.rank - 8);
-      shrunk[piece] = Run<float, 8>::load(lora.shrunk + token * lora.width + at);
+    for (int vec8 = 0; vec8 < AT_ONCE; vec8++) {
+      const int at = min(first + 8 * vec8, adapter.rank - 8);
+      middle[vec8] = Run<float, 8>::load(lora.middle + token * lora.width + at);
 #pragma unroll
-      for (int n = 0; n < N; n++) weights[piece][n] = Elements<8>::load(up + n * lora.up_stride + at);
+      for (int n = 0; n < N; n++) weights[vec8][n] = Elements<8>::load(b + n * lora.b_stride + at);
     }
 #pragma unroll
-    for (int piece = 0; piece < AT_ONCE; piece++)
+    for (int vec8 = 0; vec8 < AT_ONCE; vec8++)
 #pragma unroll
       for (int i = 0; i < 8 * N; i++)
-        sums[i / 8] = fmaf(weights[piece][i / 8][i % 8], first + 8 * piece < adapter.rank ? shrunk[piece][i % 8] : 0, sums[i / 8]);
+        sums[i / 8] = fmaf(weights[vec8][i / 8][i % 8], first + 8 * vec8 < adapter.rank ? middle[vec8][i % 8] : 0, sums[i / 8]);
   }
   return sums;
 }

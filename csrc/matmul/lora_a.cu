@@ -1,8 +1,8 @@
-// lora_a: the first half of LoRA for up to 32 tokens, each with its own adapter. gemv does the second.
+// lora_a: the first half of LoRA for up to 32 tokens, each with its own adapter. epilogue.cuh adds the second.
 //
 // Shapes:  x [tokens, columns], columns % 8 == 0.
-// Launch:  blocks take items in turn: one row of `down` for one token.
-// Order:   thread i sums pieces i, i + 512, ... of 8 columns, then block_sum. It depends on the columns alone.
+// Launch:  blocks take items in turn: one row of `a` for one token.
+// Order:   thread i sums vec8s i, i + 512, ..., then block_sum. It depends on the columns alone.
 #include "matmul/lora.cuh"
 
 struct Args {
@@ -27,9 +27,9 @@ SMALL_KERNEL(lora_a, THREADS) {
     if (adapter == previous || rank == 0) continue;
     previous = adapter, largest_rank = max(largest_rank, rank);
     for (int at = 16 * thread_in_grid(); at < rank * args.columns; at += 16 * threads_in_grid())
-      prefetch(lora.down + adapter * lora.width * args.columns + at);
+      prefetch(lora.a + adapter * lora.width * args.columns + at);
     for (int i = thread_in_grid(); i < args.rows * sectors; i += threads_in_grid())
-      prefetch(lora.up + int64_t(i / sectors) * lora.up_stride + adapter * lora.width + i % sectors * 16);
+      prefetch(lora.b + int64_t(i / sectors) * lora.b_stride + adapter * lora.width + i % sectors * 16);
   }
   await_previous_kernel();
 
@@ -37,18 +37,18 @@ SMALL_KERNEL(lora_a, THREADS) {
     const int row = item / args.tokens, token = item % args.tokens;
     const int64_t adapter = own.of_lane(token).index;
     if (row >= own.of_lane(token).rank) continue;
-    const Element* down = lora.down + (adapter * lora.width + row) * args.columns;
+    const Element* a = lora.a + (adapter * lora.width + row) * args.columns;
     float sum = 0;
     for (int base = 8 * threadIdx.x; base < args.columns; base += IN_FLIGHT * 8 * THREADS) {
       Elements<8> weights[IN_FLIGHT] = {}, x[IN_FLIGHT] = {};
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++)
         if (const int at = base + i * 8 * THREADS; at < args.columns)
-          weights[i] = Elements<8>::load(down + at), x[i] = Elements<8>::load(args.x + token * args.columns + at);
+          weights[i] = Elements<8>::load(a + at), x[i] = Elements<8>::load(args.x + token * args.columns + at);
 #pragma unroll
       for (int i = 0; i < 8 * IN_FLIGHT; i++) sum = fmaf(weights[i / 8][i % 8], x[i / 8][i % 8], sum);
     }
     sum = block_sum(sum);
-    if (threadIdx.x == 0) lora.shrunk[token * lora.width + row] = sum;
+    if (threadIdx.x == 0) lora.middle[token * lora.width + row] = sum;
   }
 }

@@ -2,26 +2,26 @@
 //
 // With so many tokens, reading x again for every few rows would cost more than reading W. So here the warps have
 // different rows and share x, and a short matrix is spread over the SMs by its columns.
-// Shapes:  x [tokens, columns]; partials [SPLIT ? strands : 1, tokens, 16 * tiles].
+// Shapes:  x [tokens, columns]; partials [SPLIT ? k_splits : 1, tokens, 16 * tiles].
 // Launch:  half of each SM. A block takes *items* in turn: one of `groups` runs of tiles, TILES to a warp, and with
-//          SPLIT only one strand of it.
+//          SPLIT only one k-split of it.
 // Order:   as in gemv.
 #include "matmul/weight_stage.cuh"
 
 struct Args {
-  Boxed x;
-  TileBoxes boxes;
+  TmaMatrix x;
+  WeightMaps maps;
   Weights weights;
   float* partials;
   int groups;
 };
 
-constexpr int TOKENS = 8 * OCTETS, BOXES = Decoder::SPAN / 64, X_BYTES = BOXES * TOKENS * BOX_ROW_BYTES;
-constexpr int X_SLOTS = CODE == TABLE4 || CODE == CORRECTED ? 3 : 4, IN_FLIGHT_BYTES = 45 << 10;  // The best on an H100.
-using Slot = TileSlot<WARPS * TILES>;
-constexpr int WEIGHT_SLOTS = least(12, (SHARED_BYTES / 1024 * 1024 - X_SLOTS * X_BYTES - sizeof(SharedTable) - 1280) / Slot::BYTES);
-using ActivationRing = Ring<X_SLOTS, X_BYTES, WARPS>;
-using WeightRing = Ring<WEIGHT_SLOTS, Slot::BYTES, WARPS>;
+constexpr int TOKENS = 8 * OCTETS, TMA_TILES = Decoder::BLOCK_K / 64, X_BYTES = TMA_TILES * TOKENS * TMA_ROW_BYTES;
+constexpr int X_STAGES = CODE == TABLE4 || CODE == CORRECTED ? 3 : 4, IN_FLIGHT_BYTES = 45 << 10;  // The best on an H100.
+using Stage = WeightStage<WARPS * TILES>;
+constexpr int WEIGHT_STAGES = least(12, (SHARED_BYTES / 1024 * 1024 - X_STAGES * X_BYTES - sizeof(SharedTable) - 1280) / Stage::BYTES);
+using ActivationRing = Ring<X_STAGES, X_BYTES, WARPS>;
+using WeightRing = Ring<WEIGHT_STAGES, Stage::BYTES, WARPS>;
 struct Shared {
   ActivationRing::Storage activations;
   alignas(1024) WeightRing::Storage weights;
@@ -29,68 +29,68 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Walks over a block's spans: by item, then by strand. A block with no item repeats another's loads, for if it left
+// Walks over a block's k-blocks: by item, then by k-split. A block with no item repeats another's loads, for if it left
 // at once, two blocks of the next kernel could share its SM.
 struct Cursor {
   const Args& args;
-  int item = blockIdx.x, strands = min(STRANDS, args.weights.spans), items = args.groups * (SPLIT ? strands : 1);
-  int first_tile, tiles, span;
+  int item = blockIdx.x, k_splits = min(K_SPLITS, args.weights.k_blocks), items = args.groups * (SPLIT ? k_splits : 1);
+  int first_tile, tiles, k_block;
 
   __device__ explicit Cursor(const Args& args) : args(args) { begin_item(); }
   __device__ bool done() const { return item >= max(items, int(gridDim.x)); }
-  __device__ int strand() const { return span % STRANDS; }
-  __device__ bool ends_strand() const { return span + STRANDS >= args.weights.spans; }
-  __device__ bool ends_item() const { return ends_strand() && (SPLIT || strand() + 1 == strands); }
+  __device__ int k_split() const { return k_block % K_SPLITS; }
+  __device__ bool ends_k_split() const { return k_block + K_SPLITS >= args.weights.k_blocks; }
+  __device__ bool ends_item() const { return ends_k_split() && (SPLIT || k_split() + 1 == k_splits); }
 
   __device__ void advance() {
     if (ends_item()) item += gridDim.x, begin_item();
-    else span = ends_strand() ? strand() + 1 : span + STRANDS;
+    else k_block = ends_k_split() ? k_split() + 1 : k_block + K_SPLITS;
   }
 
   __device__ void begin_item() {
-    const int all_tiles = ceil_div(args.weights.rows, TILE_ROWS), group = (SPLIT ? item / strands : item) % args.groups;
+    const int all_tiles = ceil_div(args.weights.rows, TILE_ROWS), group = (SPLIT ? item / k_splits : item) % args.groups;
     const int each = all_tiles / args.groups, extra = all_tiles % args.groups;
-    first_tile = group * each + min(group, extra), tiles = item < items ? each + (group < extra) : 0, span = SPLIT ? item % strands : 0;
+    first_tile = group * each + min(group, extra), tiles = item < items ? each + (group < extra) : 0, k_block = SPLIT ? item % k_splits : 0;
   }
 };
 
 __device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
   if (at.done()) return;
   ring.limit_in_flight<IN_FLIGHT_BYTES>();
-  Slot::fill(ring, args.weights, args.boxes, at.first_tile, at.span, true);
+  Stage::fill(ring, args.weights, args.maps, at.first_tile, at.k_block, true);
   at.advance();
 }
 
 // The weights run ahead of x by as much as their ring is longer, and do not wait for the previous kernel.
 __device__ void stream(const Args& args, WeightRing& weights, ActivationRing& activations) {
   Cursor ahead(args);
-  for (int i = 0; i < WEIGHT_SLOTS; i++) load_weights(args, weights, ahead);
+  for (int i = 0; i < WEIGHT_STAGES; i++) load_weights(args, weights, ahead);
   await_previous_kernel();
   int step = 0;
   for (Cursor at(args); !at.done() || !ahead.done(); step++) {
-    if (step >= least(X_SLOTS, WEIGHT_SLOTS)) load_weights(args, weights, ahead);
+    if (step >= least(X_STAGES, WEIGHT_STAGES)) load_weights(args, weights, ahead);
     if (at.done()) continue;
-    activations.copy_boxes<TOKENS, BOXES>(activations.begin_fill(X_BYTES), args.x, 0, at.span * Decoder::SPAN - args.weights.column_offset);
+    activations.copy_tma_tiles<TOKENS, TMA_TILES>(activations.begin_fill(X_BYTES), args.x, 0, at.k_block * Decoder::BLOCK_K - args.weights.column_offset);
     activations.end_fill();
     at.advance();
   }
   weights.finish_filling();
 }
 
-// Column c of an mma has this token of its octet, so that neighbouring lanes read different banks of a box.
+// Column c of an mma has this token of its octet, so that neighbouring lanes read different banks of a TMA tile.
 __device__ int token_of(int column) { return column / 2 + column % 2 * 4; }
 
 using Sums = float[TILES][OCTETS][4];
 
-__device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, const SharedTable& table, int warp) {
+__device__ void multiply(Sums& sums, const uint8_t* stage, const uint8_t* tma_tiles, const SharedTable& table, int warp) {
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; chunk++) {
     Operands a[TILES];
 #pragma unroll
-    for (int t = 0; t < TILES; t++) Decoder::decode<false>(Slot::span(slot, warp * TILES + t, table), chunk, a[t]);
+    for (int t = 0; t < TILES; t++) Decoder::decode<false>(Stage::k_block(stage, warp * TILES + t, table), chunk, a[t]);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; octet++) {
-      const auto x = Elements<8>::load(boxes + 8 * octet * BOX_ROW_BYTES + boxes_offset<TOKENS>(token_of(lane_id() / 4), 4 * chunk + lane_id() % 4));
+      const auto x = Elements<8>::load(tma_tiles + 8 * octet * TMA_ROW_BYTES + tma_tiles_offset<TOKENS>(token_of(lane_id() / 4), 4 * chunk + lane_id() % 4));
 #pragma unroll
       for (int i = 0; i < 2 * TILES; i++) mma(sums[i % TILES][octet], a[i % TILES][i / TILES], x.pairs[i / TILES * 2], x.pairs[i / TILES * 2 + 1]);
     }
@@ -99,7 +99,7 @@ __device__ void multiply(Sums& sums, const uint8_t* slot, const uint8_t* boxes, 
 
 __device__ void store(const Args& args, const Cursor& at, const Sums& sums, int warp) {
   const int width = ceil_div(args.weights.rows, TILE_ROWS) * TILE_ROWS, first_token = token_of(lane_id() % 4 * 2);
-  float* first = args.partials + int64_t((SPLIT ? at.strand() * args.x.rows : 0) + first_token) * width +
+  float* first = args.partials + int64_t((SPLIT ? at.k_split() * args.x.rows : 0) + first_token) * width +
                  (at.first_tile + warp * TILES) * TILE_ROWS + lane_id() / 4;
 #pragma unroll
   for (int i = 0; i < 4 * OCTETS * TILES; i++) {
@@ -125,10 +125,10 @@ KERNEL(small_gemm, 32 * WARPS + 32, 2) {
     for (bool more = true; more;) {
       Sums sums = {};
       for (;; at.advance()) {
-        const uint8_t *slot = weights.begin_read(), *boxes = activations.begin_read();
-        if (warp * TILES < at.tiles) multiply(sums, slot, boxes, shared.table, warp);
+        const uint8_t *stage = weights.begin_read(), *tma_tiles = activations.begin_read();
+        if (warp * TILES < at.tiles) multiply(sums, stage, tma_tiles, shared.table, warp);
         weights.end_read(), activations.end_read();
-        if (at.ends_strand()) break;
+        if (at.ends_k_split()) break;
       }
 #pragma unroll
       for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];

@@ -1,4 +1,4 @@
-// split_k_reduce: adds a product's partial sums and makes its outputs. See epilogue.cuh.
+// split_k_reduce: adds a matmul's partial sums and makes its outputs. See epilogue.cuh.
 //
 // Shapes:  partials [splits, tokens, width], at most SPLITS of them; width % 8 == 0.
 // Launch:  a warp keeps to one token, and takes runs of its rows in turn.
@@ -33,7 +33,7 @@ SMALL_KERNEL(split_k_reduce, 384) {
     if (first_row < stride) scale = token_scale(outputs, token);
 #pragma unroll
     for (int i = 0; i < ROWS * SPLITS; i++) sum[i % ROWS] += parts[i / ROWS][i % ROWS];
-    output.write(outputs, sum, LORA && output.live ? expand<ROWS>(outputs.lora, token, output.row, adapter) : Run<float, ROWS>{}, scale);
+    output.write(outputs, sum, LORA && output.live ? apply_lora_b<ROWS>(outputs.lora, token, output.row, adapter) : Run<float, ROWS>{}, scale);
     first_row += stride;
     output = Output<ROWS>(outputs, token, first_row + ROWS * lane_id(), true);
   }

@@ -1,16 +1,16 @@
-// global_argmax: draws each row's token from the bands that every rank made of its own logits, and appends it.
+// global_argmax: draws each row's token from every rank's local_argmax of its own logits, and appends it.
 //
 // That is exact where no filter applies and no likeliest tokens are listed.
-// Shapes:  bands [ranks, rows, band_count].
+// Shapes:  chunks [ranks, rows, chunk_count].
 // Launch:  one warp for each row.
 #include "sampling/sampling.cuh"
 
 struct Args {
   Logits logits;
-  const Band* bands;
+  const VocabChunk* chunks;
   Result* results;
   int ranks;
-  int band_count;
+  int chunk_count;
 };
 
 KERNEL(global_argmax, 32, 1) {
@@ -20,11 +20,11 @@ KERNEL(global_argmax, 32, 1) {
   Candidate best;
   float best_raw = 0, peak = -3e38f, total = 0;
 #pragma unroll 4
-  for (int i = lane_id(); i < args.ranks * args.band_count; i += 32) {
-    const Band band = args.bands[(i / args.band_count * gridDim.x + row) * args.band_count + i % args.band_count];
-    if (band.best.beats(best)) best = band.best, best_raw = band.best_raw;
-    const float new_peak = fmaxf(peak, band.raw_peak);
-    total = total * __expf(peak - new_peak) + band.raw_total * __expf(band.raw_peak - new_peak), peak = new_peak;
+  for (int i = lane_id(); i < args.ranks * args.chunk_count; i += 32) {
+    const VocabChunk chunk = args.chunks[(i / args.chunk_count * gridDim.x + row) * args.chunk_count + i % args.chunk_count];
+    if (chunk.best.beats(best)) best = chunk.best, best_raw = chunk.best_raw;
+    const float new_peak = fmaxf(peak, chunk.raw_peak);
+    total = total * __expf(peak - new_peak) + chunk.raw_total * __expf(chunk.raw_peak - new_peak), peak = new_peak;
   }
   const float highest = warp_max(peak), log_total = highest + logf(warp_sum(total * __expf(peak - highest)));
   const Candidate winner = best.best_of_warp();

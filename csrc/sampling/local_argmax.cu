@@ -1,8 +1,9 @@
-// local_argmax: applies any mask, bias and penalties, and sums up each band of 512 logits for sample_token.
+// local_argmax: applies any mask, bias and penalties, and sums up each vocabulary chunk for sample_token or
+// global_argmax.
 //
 // Penalties count the slot's tokens up to the row's position afresh, so they need no state of their own.
-// Shapes:  bands [rows, band_count], of which any past the logits are empty; biases [slots, bias_stride].
-// Launch:  a warp for each band; blockIdx.y is the row.
+// Shapes:  chunks [rows, chunk_count], of which any past the logits are empty; biases [slots, bias_stride].
+// Launch:  a warp for each vocabulary chunk; blockIdx.y is the row.
 #include "sampling/sampling.cuh"
 
 struct Bias {
@@ -13,24 +14,24 @@ struct Bias {
 struct Args {
   Logits logits;
   const Bias* biases;
-  Band* bands;
+  VocabChunk* chunks;
   int bias_stride;
-  int band_count;
+  int chunk_count;
   int first_id;  // Of the logits, where they are one rank's part.
   float softcap;  // Zero for none. It rewrites the raw logits.
 };
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCK_IDS = WARPS * BAND;
+constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCK_IDS = WARPS * VOCAB_CHUNK;
 constexpr int IN_PROMPT = 1 << 30;  // Beside a count of occurrences in the output.
 
-__device__ void apply_mask(const Logits& logits, int row, int band, float (&values)[PER_LANE]) {
-  const uint32_t* mask = logits.masks + logits.mask_places[row] * ceil_div(logits.token_limit, 32);
+__device__ void apply_mask(const Logits& logits, int row, int chunk, float (&values)[PER_LANE]) {
+  const uint32_t* mask = logits.masks + logits.mask_indices[row] * ceil_div(logits.token_limit, 32);
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++)
-    if (const int id = id_in_band(band, i); id < logits.token_limit && !(mask[id / 32] >> id % 32 & 1)) values[i] = -INFINITE;
+    if (const int id = id_in_chunk(chunk, i); id < logits.token_limit && !(mask[id / 32] >> id % 32 & 1)) values[i] = -INFINITE;
 }
 
-__device__ void adjust(const Args& args, const Token& token, const Slot& sampling, int band, float (&values)[PER_LANE]) {
+__device__ void adjust(const Args& args, const Token& token, const Slot& sampling, int chunk, float (&values)[PER_LANE]) {
   __shared__ float bias[BLOCK_IDS];
   __shared__ int seen[BLOCK_IDS];
   const int first_column = blockIdx.x * BLOCK_IDS, first_id = args.first_id + first_column;
@@ -51,7 +52,7 @@ __device__ void adjust(const Args& args, const Token& token, const Slot& samplin
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++) {
-    const int id = id_in_band(band, i), marks = seen[id - first_column], repeats = marks & ~IN_PROMPT;
+    const int id = id_in_chunk(chunk, i), marks = seen[id - first_column], repeats = marks & ~IN_PROMPT;
     float value = values[i] + bias[id - first_column];
     if (marks) value = value > 0 ? value / sampling.repetition_penalty : value * sampling.repetition_penalty;
     if (repeats) value -= sampling.presence_penalty + repeats * sampling.frequency_penalty;
@@ -70,7 +71,7 @@ __device__ float peak_of(const float (&values)[PER_LANE]) {
 KERNEL(local_argmax, THREADS, 4) {
   release_next_kernel();
   const Logits& logits = args.logits;
-  const int row = blockIdx.y, band = blockIdx.x * WARPS + warp_id();
+  const int row = blockIdx.y, chunk = blockIdx.x * WARPS + warp_id();
   const int token_index = token_of_row(logits, row);
   if (token_index < 0) return await_previous_kernel();
   const Token token = logits.tokens[token_index];
@@ -78,23 +79,23 @@ KERNEL(local_argmax, THREADS, 4) {
   await_previous_kernel();
   float values[PER_LANE];
   float* raw = logits.raw + int64_t(row) * logits.stride;
-  load_band(raw, band, logits.vocab_size, values);
+  load_chunk(raw, chunk, logits.vocab_size, values);
   if (args.softcap)
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++)
-      if (id_in_band(band, i) < logits.vocab_size) raw[id_in_band(band, i)] = values[i] = args.softcap * tanhf(values[i] / args.softcap);
+      if (id_in_chunk(chunk, i) < logits.vocab_size) raw[id_in_chunk(chunk, i)] = values[i] = args.softcap * tanhf(values[i] / args.softcap);
 
-  Band summary = {peak_of(values)};
+  VocabChunk summary = {peak_of(values)};
 #pragma unroll
   for (int i = 0; i < PER_LANE; i++) {
     summary.raw_total += __expf(values[i] - summary.raw_peak);
-    if (id_in_band(band, i) >= logits.token_limit) values[i] = -INFINITE;
+    if (id_in_chunk(chunk, i) >= logits.token_limit) values[i] = -INFINITE;
   }
   summary.raw_total = warp_sum(summary.raw_total);
   summary.peak = summary.listed_peak = peak_of(values);
   if (is_adjusted(logits, sampling)) {
-    if (logits.masks) apply_mask(logits, row, band, values);
-    adjust(args, token, sampling, band, values);
+    if (logits.masks) apply_mask(logits, row, chunk, values);
+    adjust(args, token, sampling, chunk, values);
     summary.peak = peak_of(values);
   }
 
@@ -102,20 +103,20 @@ KERNEL(local_argmax, THREADS, 4) {
   if (draw.is_greedy()) {
 #pragma unroll
     for (int i = PER_LANE - 1; i >= 0; i--)
-      if (values[i] == summary.peak) summary.best = {values[i], args.first_id + id_in_band(band, i)};
+      if (values[i] == summary.peak) summary.best = {values[i], args.first_id + id_in_chunk(chunk, i)};
   } else {
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
       if (values[i] == -INFINITE) continue;
       summary.total += draw.weight(values[i], summary.peak);
-      summary.best.consider(draw.candidate(values[i], args.first_id + id_in_band(band, i)));
+      summary.best.consider(draw.candidate(values[i], args.first_id + id_in_chunk(chunk, i)));
     }
   }
   summary.total = warp_sum(summary.total);
   summary.best = summary.best.best_of_warp();
   __syncwarp();
-  if (lane_id() > 0 || band >= args.band_count) return;
+  if (lane_id() > 0 || chunk >= args.chunk_count) return;
   if (summary.best.score > -INFINITE) summary.best_raw = raw[summary.best.id - args.first_id];
-  if (band * BAND >= logits.vocab_size) summary.raw_total = 0;
-  args.bands[row * args.band_count + band] = summary;
+  if (chunk * VOCAB_CHUNK >= logits.vocab_size) summary.raw_total = 0;
+  args.chunks[row * args.chunk_count + chunk] = summary;
 }

@@ -1,9 +1,9 @@
-// What the two sampling kernels share. A token is drawn as the largest logit / temperature + Gumbel noise.
+// What the sampling kernels share. A token is drawn as the largest logit / temperature + Gumbel noise.
 #pragma once
 #include "common/step.cuh"
 
-constexpr int BAND = 512;  // Logits that one warp holds at a time, 16 a lane.
-constexpr int PER_LANE = BAND / 32;
+constexpr int VOCAB_CHUNK = 512;  // Logits that one warp holds at a time, 16 a lane.
+constexpr int PER_LANE = VOCAB_CHUNK / 32;
 
 struct Logits {
   float* raw;       // [rows, stride]
@@ -11,7 +11,7 @@ struct Logits {
   const int* logit_tokens;
   const Token* tokens;
   const Slot* slots;
-  const int* mask_places;  // Null except in a redraw: each row's mask, or -1 to leave the row as it is.
+  const int* mask_indices;  // Null except in a resample: each row's mask, or -1 to leave the row as it is.
   const uint32_t* masks;   // [masks, ceil(token_limit / 32)], with a bit set for each token that may be drawn.
   int* history;
   int history_stride;
@@ -42,12 +42,13 @@ constexpr int MAX_TOP_LOGPROBS = 20;
 constexpr int REJECTED = -2, NOT_DRAFTED = -3;
 
 struct Result {
-  int id;  // -1 if the logits were not finite, REJECTED after a wrong guess, and NOT_DRAFTED where guessing had stopped.
+  int id;  // -1 if the logits were not finite, REJECTED after a wrong draft token, NOT_DRAFTED past the last one.
   float logprob;
   Candidate top[MAX_TOP_LOGPROBS];
 };
 
-struct alignas(16) Band {
+// What local_argmax finds in VOCAB_CHUNK logits.
+struct alignas(16) VocabChunk {
   float raw_peak, raw_total;  // Of every raw logit; the total is of exp(logit - peak), and NaN if any is not finite.
   float listed_peak;          // Of the raw logits that may be output.
   float peak, total;          // Of the adjusted logits that may be output, at the row's temperature.
@@ -64,16 +65,16 @@ __device__ inline bool is_adjusted(const Logits& logits, const Slot& sampling) {
 
 // The index of the token that a row of logits follows, or -1 where there is nothing to draw.
 __device__ inline int token_of_row(const Logits& logits, int row) {
-  return logits.masks && logits.mask_places[row] < 0 ? -1 : logits.logit_tokens[row];
+  return logits.masks && logits.mask_indices[row] < 0 ? -1 : logits.logit_tokens[row];
 }
 
-__device__ inline int id_in_band(int band, int i) { return band * BAND + i / 4 * 128 + lane_id() * 4 + i % 4; }
+__device__ inline int id_in_chunk(int chunk, int i) { return chunk * VOCAB_CHUNK + i / 4 * 128 + lane_id() * 4 + i % 4; }
 
 // Ids from `limit` up read as minus infinity.
-__device__ inline void load_band(const float* row, int band, int limit, float (&values)[PER_LANE]) {
+__device__ inline void load_chunk(const float* row, int chunk, int limit, float (&values)[PER_LANE]) {
 #pragma unroll
   for (int i = 0; i < PER_LANE; i += 4) {
-    const int id = id_in_band(band, i);
+    const int id = id_in_chunk(chunk, i);
     const float4 four = id < limit ? *reinterpret_cast<const float4*>(row + id) : float4{};
 #pragma unroll
     for (int j = 0; j < 4; j++) values[i + j] = id + j < limit ? (&four.x)[j] : -INFINITE;

@@ -1,8 +1,9 @@
-// accept_drafts: ends a round. Each row keeps its results up to the first wrong guess, and its slot advances so far.
+// accept_drafts: ends a verify step. Each segment keeps its results up to the first wrong draft token, and its slot
+// advances so far.
 //
-// If the second guess at that place was right, its result is kept too, and its keys and values move into the pages.
-// Results past the kept ones are marked, so that the host can tell how many guesses were made and how many were right.
-// Launch:  one block for each row.
+// If the alternate at that place was right, its result is kept too, and its keys and values move into the pages.
+// Results past the kept ones are marked, so that the host can tell how many draft tokens were made and accepted.
+// Launch:  one block for each segment.
 #include "speculation/rejection.cuh"
 #include "sampling/sampling.cuh"
 
@@ -12,8 +13,8 @@ struct PoolPart {
 };
 
 struct Args {
-  Doubts doubts;
-  const Segment* rows;
+  RejectionModel rejection;
+  const Segment* segments;
   const int* segment_count;
   const Token* tokens;
   const PoolPart* parts;
@@ -29,34 +30,34 @@ KERNEL(accept_drafts, 1024, 1) {
   __shared__ int from, to;
   if (blockIdx.x >= *args.segment_count) return;
   if (threadIdx.x == 0) {
-    const Segment row = args.rows[blockIdx.x];
-    const Token* tokens = args.tokens + row.first_token;
-    Result* results = args.results + row.first_logits;
-    int* history = args.history + int64_t(row.slot) * args.history_stride + tokens[0].position;
-    int made = 0, right = 0;
-    while (made < row.guesses && !tokens[made + 1].is_alternate) made++;  // A row that stopped early has a second guess.
-    while (right < made && results[right].id == tokens[right + 1].id) right++;
-    if (*args.doubts.floor > 0) calibrate(args.doubts, row.slot, tokens[0].position + 1, made, right);
+    const Segment segment = args.segments[blockIdx.x];
+    const Token* tokens = args.tokens + segment.first_token;
+    Result* results = args.results + segment.first_logits;
+    int* history = args.history + int64_t(segment.slot) * args.history_stride + tokens[0].position;
+    int made = 0, accepted = 0;
+    while (made < segment.drafts && !tokens[made + 1].is_alternate) made++;  // Fewer, if drafting stopped early.
+    while (accepted < made && results[accepted].id == tokens[accepted + 1].id) accepted++;
+    if (*args.rejection.floor > 0) calibrate(args.rejection, segment.slot, tokens[0].position + 1, made, accepted);
     from = -1;
-    for (int second = made + 1; second < row.count && tokens[second].is_alternate && from < 0; second++) {
-      if (tokens[second].position != tokens[right].position + 1 || tokens[second].id != results[right].id) continue;
-      right++;
-      history[right] = tokens[second].id, results[right] = results[second];
-      from = tokens[second].kv_index, to = tokens[right].kv_index;
+    for (int alternate = made + 1; alternate < segment.count && tokens[alternate].is_alternate && from < 0; alternate++) {
+      if (tokens[alternate].position != tokens[accepted].position + 1 || tokens[alternate].id != results[accepted].id) continue;
+      accepted++;
+      history[accepted] = tokens[alternate].id, results[accepted] = results[alternate];
+      from = tokens[alternate].kv_index, to = tokens[accepted].kv_index;
     }
-    history[right + 1] = max(0, results[right].id);
-    for (int i = right + 1; i <= row.guesses; i++) results[i].id = i <= made ? REJECTED : NOT_DRAFTED;
-    args.lengths[row.slot] = tokens[0].position + right + 1;
+    history[accepted + 1] = max(0, results[accepted].id);
+    for (int i = accepted + 1; i <= segment.drafts; i++) results[i].id = i <= made ? REJECTED : NOT_DRAFTED;
+    args.lengths[segment.slot] = tokens[0].position + accepted + 1;
     *args.drafted = 0;
   }
   __syncthreads();
   if (from < 0) return;
   for (int index = threadIdx.x / 32; index < args.part_count; index += 32) {
     const PoolPart part = args.parts[index];
-    const int pieces = part.row_bytes / 16;
-    for (int i = lane_id(); i < part.heads * pieces; i += 32) {
-      uint8_t* piece = reinterpret_cast<uint8_t*>(part.address) + i / pieces * part.head_bytes + i % pieces * 16;
-      Elements<8>::load(piece + from * part.row_bytes).store(piece + to * part.row_bytes);
+    const int vec8s = part.row_bytes / 16;
+    for (int i = lane_id(); i < part.heads * vec8s; i += 32) {
+      uint8_t* vec8 = reinterpret_cast<uint8_t*>(part.address) + i / vec8s * part.head_bytes + i % vec8s * 16;
+      Elements<8>::load(vec8 + from * part.row_bytes).store(vec8 + to * part.row_bytes);
     }
   }
 }

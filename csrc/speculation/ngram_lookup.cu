@@ -1,10 +1,10 @@
-// ngram_lookup: guesses each row's next tokens as those that followed the longest, latest earlier match of its last ones.
+// ngram_lookup: drafts each segment's next tokens as those after the longest, latest earlier match of its last ones.
 //
-// Launch:  one block for each row.
+// Launch:  one block for each segment.
 #include "common/step.cuh"
 
 struct Args {
-  const Segment* rows;
+  const Segment* segments;
   const int* segment_count;
   const int* lengths;
   int* history;
@@ -16,9 +16,9 @@ constexpr int THREADS = 1024, POSITION_BITS = 26;
 KERNEL(ngram_lookup, THREADS, 1) {
   __shared__ int best;
   if (blockIdx.x >= *args.segment_count) return;
-  const Segment row = args.rows[blockIdx.x];
-  int* history = args.history + int64_t(row.slot) * args.history_stride;
-  const int last = args.lengths[row.slot];
+  const Segment segment = args.segments[blockIdx.x];
+  int* history = args.history + int64_t(segment.slot) * args.history_stride;
+  const int last = args.lengths[segment.slot];
   if (threadIdx.x == 0) best = last - 1;
   __syncthreads();
   for (int end = threadIdx.x; end < last; end += THREADS) {
@@ -27,7 +27,7 @@ KERNEL(ngram_lookup, THREADS, 1) {
     if (matched) atomicMax(&best, matched << POSITION_BITS | end);
   }
   __syncthreads();
-  // One by one, since a match that overlaps the end goes on into the guesses.
+  // One by one, since a match that overlaps the end goes on into the draft tokens.
   if (threadIdx.x == 0)
-    for (int i = 1; i <= row.guesses; i++) history[last + i] = history[best % (1 << POSITION_BITS) + i];
+    for (int i = 1; i <= segment.drafts; i++) history[last + i] = history[best % (1 << POSITION_BITS) + i];
 }

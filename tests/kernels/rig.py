@@ -32,7 +32,7 @@ class Target:
     def launcher(self, dtype):
         gpu = replace(H100, sms=6) if self.emulated else Gpu.of(self.device)
         if self.portable:
-            gpu = replace(gpu, hopper=False, shared_bytes=SMALLEST_SHARED_BYTES)
+            gpu = replace(gpu, tma=False, dependent_launch=False, shared_bytes=SMALLEST_SHARED_BYTES)
         return (EmulatingLauncher if self.emulated else Launcher)(gpu, dtype, self.cache)
 
 

@@ -15,11 +15,11 @@ from oarlock.kernels.state import Purpose, StepShape
 from oarlock.weights.sources.config import read_spec
 
 GPUS = {
-    "sm_80": Gpu((8, 0), 108, 166_912, hopper=False),
-    "sm_89": Gpu((8, 9), 142, 101_376, hopper=False),
+    "sm_80": Gpu((8, 0), 108, 166_912, tma=False, dependent_launch=False),
+    "sm_89": Gpu((8, 9), 142, 101_376, tma=False, dependent_launch=False),
     "sm_90": H100,
-    "sm_100": Gpu((10, 0), 148, 232_448, hopper=True),
-    "sm_120": Gpu((12, 0), 170, 101_376, hopper=False),
+    "sm_100": Gpu((10, 0), 148, 232_448, tma=True, dependent_launch=True),
+    "sm_120": Gpu((12, 0), 170, 101_376, tma=False, dependent_launch=False),
 }
 # A shape, changes to its config, and settings.
 MODELS = [
@@ -66,7 +66,7 @@ def test_every_kernel_compiles(name, every_variant, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", lambda *_, **__: None)  # It takes no meta tensors.
     gpu = GPUS[name]
     variants = launched_variants(gpu, tmp_path)
-    absent = {"unpack_weights"} if gpu.has_warpgroup_products else {"gemm"}
+    absent = {"unpack_weights"} if gpu.has_wgmma else {"gemm"}
     absent |= set() if gpu.has_fp8 else {"quantize_rows"}
     assert {variant.kernel for variant in variants} == KERNELS.keys() - absent
     compiler = Compiler(gpu.architecture, tmp_path)

@@ -7,7 +7,7 @@ import torch
 from oarlock.core.arithmetic import round_up
 from oarlock.core.settings import RandomFormat
 from oarlock.kernels.cuda.matmul import launch as products
-from oarlock.kernels.cuda.matmul.gemm_tiling import TILES, MatrixTiling
+from oarlock.kernels.cuda.matmul.gemm_tiling import TILES, GemmTiling
 from oarlock.kernels.operands import Activations, LoraPool, Matmul, MatmulKernel
 from oarlock.kernels.state import ADAPTER, ID, StepShape
 from oarlock.models.layers.loader import make_norm
@@ -134,7 +134,7 @@ def test_every_tiling_of_the_matrix_kernel_matches_reference(target, form, kerne
     tokens, rows, columns = (270, 1040, 256) if target.emulated else (1030, 9040, 1152)
     ours, theirs = weights(rig, form, rows, columns)
     x, got, want = rig.random(tokens, columns), rig.poisoned(tokens, rows // 2), torch.empty(tokens, rows // 2)
-    monkeypatch.setattr(products, "matrix_tiling", lambda *_: MatrixTiling(*tile, 1 + tile[1] // 3, 1))
+    monkeypatch.setattr(products, "gemm_tiling", lambda *_: GemmTiling(*tile, 1 + tile[1] // 3, 1))
     rig.cuda.ops.gated_matmul(Activations(rig.ours(x)), Matmul(ours, kernel), "silu", got)
     rig.reference.ops.gated_matmul(Activations(x), Matmul(theirs, kernel), "silu", want)
     rig.assert_close(got, want, roundings=3)

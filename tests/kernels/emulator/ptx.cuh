@@ -4,7 +4,7 @@
 
 struct alignas(64) TensorMap {
   const uint16_t* values;
-  int64_t rows, columns, box_rows, strip_bytes;
+  int64_t rows, columns, tile_rows, strip_bytes;
   uint8_t unused[88];
 };
 
@@ -56,18 +56,18 @@ static void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
   multiply_rows(c, all, [&](int n, int k) { return widen(all[4 * n + k / 2 % 4].b[k / 8] >> k % 2 * 16); });
 }
 
-static uint16_t& swizzled(const void* box, int row, int column) {
-  const size_t at = static_cast<const uint8_t*>(box) - shared_memory + 128 * row + 2 * column;
-  emulator::require(at < sizeof shared_memory, "a box lies outside shared memory");
+static uint16_t& swizzled(const void* tma_tile, int row, int column) {
+  const size_t at = static_cast<const uint8_t*>(tma_tile) - shared_memory + 128 * row + 2 * column;
+  emulator::require(at < sizeof shared_memory, "a TMA tile lies outside shared memory");
   return *reinterpret_cast<uint16_t*>(shared_memory + (at ^ (at >> 7 & 7) << 4));
 }
 
 template <int ROWS, bool TRANSPOSED = false>
-static void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const uint8_t* boxes, int offset) {
+static void wgmma(float (*c)[4], const uint32_t (&a)[4], const uint8_t* tma_tiles, int offset) {
   const Fragments* all = emulator::exchange(Fragments{{a[0], a[1], a[2], a[3]}});
   for (int j = 0; j < ROWS / 8; j++)
     multiply_rows(c[j], all, [&](int n, int k) {
-      return widen(TRANSPOSED ? swizzled(boxes + offset + j / 8 * 8192, k, j % 8 * 8 + n) : swizzled(boxes + offset, 8 * j + n, k));
+      return widen(TRANSPOSED ? swizzled(tma_tiles + offset + j / 8 * 8192, k, j % 8 * 8 + n) : swizzled(tma_tiles + offset, 8 * j + n, k));
     });
 }
 
@@ -76,7 +76,7 @@ static float from_e4m3(int code) {
   return ldexpf((code & 7) + (exponent ? 8 : 0), max(exponent, 1) - 10) * (code & 128 ? -1 : 1);
 }
 
-template <int ROWS, bool FP8> static void warpgroup_mma_of_boxes(float (*c)[4], const uint8_t* left, const uint8_t* right, int offset) {
+template <int ROWS, bool FP8> static void wgmma_from_shared(float (*c)[4], const uint8_t* left, const uint8_t* right, int offset) {
   for (int i = 0; i < ROWS / 2; i++)
     for (int k = 0; k < 16; k++) {
       const uint16_t a = swizzled(left + offset, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + i % 4 / 2 * 8, k);
@@ -84,9 +84,9 @@ template <int ROWS, bool FP8> static void warpgroup_mma_of_boxes(float (*c)[4], 
       c[i / 4][i % 4] += FP8 ? from_e4m3(a) * from_e4m3(b) + from_e4m3(a >> 8) * from_e4m3(b >> 8) : widen(a) * widen(b);
     }
 }
-static void begin_products() {}
-static void end_products() {}
-template <int RUNNING = 0> static void await_products() {}
+static void wgmma_fence() {}
+static void wgmma_commit() {}
+template <int RUNNING = 0> static void wgmma_wait() {}
 template <int COUNT> static void give_up_registers() {}
 template <int COUNT> static void take_registers() {}
 template <class T> static void pin(T&) {}
@@ -111,7 +111,7 @@ static void load_matrices_transposed(uint32_t (&a)[4], const void* row) {
 static bool elect_lane() { return threadIdx.x % 32 == 0; }
 static void release_next_kernel() {}
 static void await_previous_kernel() {}
-static void fence_copy_engine() {}
+static void fence_async_proxy() {}
 template <int THREADS> static void sync_first() { emulator::meet(emulator::block_barriers[1], THREADS); }
 
 struct Barrier { int32_t bytes; uint32_t arrivals : 12, pending : 12, phase : 1; };
@@ -145,26 +145,26 @@ static void copy_bulk(uint8_t* to, const uint8_t* from, int bytes, uint64_t* bar
   barrier_update(barrier, 0, -bytes);
 }
 
-static void copy_box(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier, bool) {
+static void tma_load(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier, bool) {
   if (const int64_t bytes = map->strip_bytes) {
-    emulator::require((to - shared_memory) % 128 == 0, "a box is not aligned");
-    for (int64_t r = row; r < row + map->box_rows; r++)
+    emulator::require((to - shared_memory) % 128 == 0, "a TMA tile is not aligned");
+    for (int64_t r = row; r < row + map->tile_rows; r++)
       for (int at = 0; at < bytes; at += 16) copy_16(to + (r - row) * bytes + at, map->values + r * map->columns + 4 * column + at / 2, r < map->rows);
-    return barrier_update(barrier, 0, -bytes * map->box_rows);
+    return barrier_update(barrier, 0, -bytes * map->tile_rows);
   }
-  emulator::require((to - shared_memory) % 1024 == 0 && column % 8 == 0, "a box is not aligned");
-  for (int64_t r = row; r < row + map->box_rows; r++)
+  emulator::require((to - shared_memory) % 1024 == 0 && column % 8 == 0, "a TMA tile is not aligned");
+  for (int64_t r = row; r < row + map->tile_rows; r++)
     for (int c = column; c < column + 64; c++)
       swizzled(to, r - row, c - column) = r < map->rows && c >= 0 && c < map->columns ? map->values[r * map->columns + c] : 0;
-  barrier_update(barrier, 0, -128 * map->box_rows);
+  barrier_update(barrier, 0, -128 * map->tile_rows);
 }
 
 // Blocks run one after another, so a block does its cluster's other parts itself.
 static void sync_cluster() {}
 static void barrier_arrive_in_block(uint64_t* word, int) { barrier_arrive(word); }
-template <int BLOCKS> static void copy_box_to_cluster(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
+template <int BLOCKS> static void tma_load_multicast(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
   for (int block = 0; block < BLOCKS; block++) {
-    const int rows = (block - int(blockIdx.x % BLOCKS)) * map->box_rows;
-    copy_box(to + 128 * rows, map, column, row + rows, barrier, false);
+    const int rows = (block - int(blockIdx.x % BLOCKS)) * map->tile_rows;
+    tma_load(to + 128 * rows, map, column, row + rows, barrier, false);
   }
 }

@@ -15,11 +15,11 @@ class Region(Enum):
     NORMED = auto()
     SQUARES = auto()  # Partial sums for a norm whose division is deferred.
     PROJECTED = auto()  # QKV, gate and up, logits.
-    MIXED = auto()  # Attention's output, the MLP's intermediate, the sampler's bands.
-    DELTA = auto()  # What is added to the residual; the rows that need logits.
+    MIXED = auto()  # Attention's output, the MLP's intermediate, the sampler's vocabulary chunks.
+    DELTA = auto()  # What is added to the residual; the tokens that need logits.
     LAYER_INPUTS = auto()
-    INPUT = auto()  # A product's input, reordered or rounded to FP8.
-    LORA_MIDDLE = auto()  # The middle of the adapters' two products.
+    INPUT = auto()  # A matmul's input, reordered or rounded to FP8.
+    LORA_MIDDLE = auto()  # The middle of the adapters' two matmuls.
     WORKSPACE = auto()  # Lives within one operation: unpacked weights, partial sums, adjusted logits.
     SPLITS = auto()  # The step's work for decode attention,
     TILES = auto()  # and for prefill attention.

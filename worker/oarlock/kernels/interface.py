@@ -35,12 +35,12 @@ class Ops(Protocol):
     # While loading. These reserve the scratch memory that the operations will need.
 
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
-        """`tokens` is the most that a product with it will have."""
+        """`tokens` is the most that a matmul with it will have."""
 
     def unpack(self, matrix: Matrix) -> Tensor:
         """Its values, with the columns in stored order."""
 
-    def reserve_lora(self, slots: int, width: int) -> None: ...
+    def reserve_lora(self, adapters: int, width: int) -> None: ...
 
     def reserve_attention(self, heads: Heads) -> None: ...
 
@@ -65,10 +65,10 @@ class Ops(Protocol):
         """out = activation(gate) * up, for a gated matrix."""
 
     def matmul_add_norm(self, x: MatmulInput, matmul: Matmul, residual: Tensor, norm: Norm, out: Tensor) -> MatmulInput:
-        """A product whose result goes through add_norm."""
+        """A matmul whose result goes through add_norm."""
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
-        """out = activation(gate) * up. The inputs are [tokens, pieces, VEC8], with pieces equally far apart."""
+        """out = activation(gate) * up. The inputs are [tokens, vec8s, VEC8], with vec8s equally far apart."""
 
     def attend(
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
@@ -101,13 +101,13 @@ class Speculation(Protocol):
     def bind_kv_cache(self, pool: Sequence[KvPages]) -> None: ...
 
     def ngram_lookup(self) -> None:
-        """Guesses each row's next tokens as those after the longest, latest earlier match of its last ones."""
+        """Drafts each segment's next tokens as those after the longest, latest earlier match of its last ones."""
 
-    def draft_loop(self, guess: Callable[[], None]) -> None:
-        """Calls `guess`, and again while some row has room for more and the rows' confidence is above the floor."""
+    def draft_loop(self, draft_step: Callable[[], None]) -> None:
+        """Calls `draft_step`, and again while some segment has room for more and the confidence is above the floor."""
 
     def accept(self) -> None:
-        """Ends a round: each slot advances past its right guesses, and results after a wrong one are dropped."""
+        """Ends a verify step: each slot advances past its accepted draft tokens, and later results are dropped."""
 
 
 class Graphs(Protocol):

@@ -14,8 +14,8 @@ VEC8 = 8  # Elements that a thread moves at once. Activations are padded to a mu
 
 
 class MatmulKernel(Enum):
-    SMALL_GEMM = "vector"  # Streams the weights past a few tokens.
-    GEMM = "matrix"  # Hopper's tensor cores, for which packed weights are decoded in registers.
+    SMALL_GEMM = "vector"  # Streams the weights past a few tokens. Up to 8 of them take gemv.
+    GEMM = "matrix"  # wgmma, for which packed weights are decoded in registers.
     CUBLAS = "cuBLAS"  # After unpacking, if need be.
     CUBLAS_FP8 = "cuBLASLt FP8"  # Rounds the activations too,
     GEMM_FP8 = "matrix FP8"  # as does this, which takes no scales by block.
@@ -44,7 +44,7 @@ class Matrix:
 
     data: Tensor
     rows: int
-    columns: int  # Of its input, padded to whole pieces; in stored order for an act-order weight.
+    columns: int  # Of its input, padded to whole vec8s; in stored order for an act-order weight.
     bias: Tensor | None = None  # float32
     decoding: Decoding = Decoding()  # noqa: RUF009
     side: Tensor | None = None
@@ -67,7 +67,7 @@ class Matrix:
 
     @property
     def step_bytes(self) -> int:
-        """What a vector product reads."""
+        """What gemv reads."""
         return sum(tensor.nbytes for tensor in (self.data, self.side, self.row_scales) if tensor is not None)
 
     @property
@@ -76,11 +76,11 @@ class Matrix:
 
 
 class LoraPool(NamedTuple):
-    """The adapters of one product. Each slot of the pool has an equal share of the middle dimension."""
+    """The adapters of one matmul. Each has an equal share of the middle dimension."""
 
-    lora_a: Tensor  # [slots, width, the matrix's columns]
-    lora_b: Tensor  # [the matrix's rows, slots, width]
-    ranks: Tensor  # int32 [slots]: how much of the width is in use, in whole pieces. The rest is zero.
+    lora_a: Tensor  # [adapters, width, the matrix's columns]
+    lora_b: Tensor  # [the matrix's rows, adapters, width]
+    ranks: Tensor  # int32 [adapters]: how much of the width is in use, in whole vec8s. The rest is zero.
 
 
 class Matmul(NamedTuple):
@@ -94,7 +94,7 @@ class Norm:
     gain: Tensor  # float32
     eps: float
     peak: float  # The largest magnitude in `gain`.
-    inverse_perm: Tensor | None = None  # Those of the one matrix that reads the result.
+    inverse_perm: Tensor | None = None  # That of the one matrix that reads the result.
 
 
 class ResidualUpdate(NamedTuple):

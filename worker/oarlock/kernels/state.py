@@ -21,7 +21,7 @@ SLOT = np.dtype(
 )
 BIAS = np.dtype([("id", "i4"), ("value", "f4")])
 RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", [("logprob", "f4"), ("id", "i4")], MAX_TOP_LOGPROBS)])
-SEGMENT_WORDS = 7  # slot, start, count, logits, first token, first row of logits, guesses
+SEGMENT_WORDS = 7  # slot, start, count, logits, first token, first row of logits, draft tokens
 TOKEN_WORDS = 8
 ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER, ENDS_SEGMENT, IS_ALTERNATE = range(TOKEN_WORDS)
 ALTERNATES = 8  # A slot keeps those of so many consecutive positions.
@@ -63,23 +63,23 @@ class DeviceState:
             gaps,
             log_errors,
             confidence_floor,
-            self.drafted,  # How many guesses each row of this round has so far.
-            self.spare_rows,  # Where the KV pool's rows for second guesses begin.
+            self.drafted,  # How many draft tokens each segment has so far.
+            self.spare_rows,  # Where the KV pool's rows for alternates begin.
             self.segment_count,
             self.segments,
-            self.tokens,  # This and the next come from the rows, by begin_step.
+            self.tokens,  # This and the next come from the segments, by begin_step.
             self.logit_tokens,  # For each row of logits, its token's index, or -1.
             self.results,
         ) = (part[: math.prod(shape)].view(shape) for part, shape in zip(self.words.split(sizes), shapes, strict=True))
-        self.gaps: torch.Tensor = gaps.view(torch.float32)  # From each guess to its second, in logits.
+        self.gaps: torch.Tensor = gaps.view(torch.float32)  # From each draft token to its alternate, in logits.
         self.log_errors: torch.Tensor = log_errors.view(
             torch.float32
         )  # See csrc/speculation/rejection.cuh. They outlast requests.
-        self.confidence_floor: torch.Tensor = confidence_floor.view(torch.float32)  # Of this round.
+        self.confidence_floor: torch.Tensor = confidence_floor.view(torch.float32)  # Of this verify step.
 
 
 class Masks(NamedTuple):
-    """Which tokens some of a step's rows may draw."""
+    """Which tokens some rows of logits may draw."""
 
     indices: torch.Tensor  # int32: for each row of logits, its row of `bits`, or -1 to leave it as it is.
     bits: torch.Tensor  # int32 [masks, mask_words]
@@ -89,8 +89,8 @@ class Purpose(IntEnum):
     """What a pass over a model is for. Only a plain one advances the slots by itself."""
 
     PLAIN = 0
-    DRAFT = 1  # Draws one more guess for each row of a round, and a second guess beside it.
-    VERIFY = 2  # Draws after each of a round's tokens, and appends nothing.
+    DRAFT = 1  # Draws one more draft token for each segment, and an alternate beside it.
+    VERIFY = 2  # Draws after each of a segment's tokens, and appends nothing.
     DRAFT_PREFILL = 3  # A draft model computes the keys and values of a plain step's tokens.
 
 
@@ -98,12 +98,12 @@ class StepShape(NamedTuple):
     """All that the host knows of a step when it launches its kernels. Steps of equal shape share a CUDA graph."""
 
     tokens: int  # Padding included.
-    decoding: bool = False  # Every row is one token, sampled by the step before.
-    adapters: bool = False  # Some row has an adapter.
+    decoding: bool = False  # Every segment is one token, sampled by the step before.
+    adapters: bool = False  # Some segment has an adapter.
     purpose: Purpose = Purpose.PLAIN
     candidates: bool = False  # The ranks exchange their best tokens, and not their logits.
 
     @property
     def prefill(self) -> bool:
-        """Rows of several tokens use prefill attention, and only the tokens that need logits go to the head."""
+        """Segments of several tokens use prefill attention, and only the tokens that need logits go to the head."""
         return not self.decoding and self.tokens > BATCH_INVARIANT_TOKENS

@@ -42,8 +42,8 @@ class CudaOps:
     def __init__(self, launcher: Launcher, buffers: Buffers, state: DeviceState) -> None:
         self.dtype = launcher.dtype
         self._state = state
-        gpu, hopper_only = launcher.gpu, (MatmulKernel.GEMM, MatmulKernel.GEMM_FP8)
-        usable = dict.fromkeys(hopper_only, gpu.has_warpgroup_products) | {MatmulKernel.CUBLAS_FP8: gpu.has_fp8}
+        gpu, gemms = launcher.gpu, (MatmulKernel.GEMM, MatmulKernel.GEMM_FP8)
+        usable = dict.fromkeys(gemms, gpu.has_wgmma) | {MatmulKernel.CUBLAS_FP8: gpu.has_fp8}
         self.kernels = frozenset(kernel for kernel in MatmulKernel if usable.get(kernel, True))
         self._launcher = launcher
         self._buffers = buffers
@@ -105,14 +105,14 @@ class CudaOps:
         inverse_perm = (
             norm.inverse_perm if norm and tokens <= SMALL_GEMM_TOKENS else None
         )  # Scattered writes are slow in bulk.
-        split = delta is not None and delta.ndim == 3  # Then it is a product's partial sums.
+        split = delta is not None and delta.ndim == 3  # Then it is a matmul's partial sums.
         self._launcher.launch_small(
             "add_norm",
             tokens,
             512,
             tokens,
             {
-                "PIECES": ceil_div(hidden, 512 * VEC8),
+                "VEC8S": ceil_div(hidden, 512 * VEC8),
                 "RANKS": len(peers.inboxes) if peers else 1,
                 "NORMS_DELTA": int(delta_norm is not None),
             },
@@ -149,7 +149,7 @@ class CudaOps:
             delta, partials = self._buffers.view(Region.DELTA, self.dtype, *out.shape), None
             if isinstance(x, Activations) and matmul.kernel.is_gemm and matmul.lora is None:
                 operand = self._inputs.rounded(self._inputs.in_order(x, matmul.matrix), matmul)
-                partials = self._matmuls.matrix_or_partials(operand, matmul.matrix, "STORE", delta)
+                partials = self._matmuls.gemm_or_partials(operand, matmul.matrix, "STORE", delta)
             else:
                 self.matmul(x, matmul, delta)
             return self.add_norm(residual, ResidualUpdate(delta if partials is None else partials), norm, out)
@@ -172,9 +172,9 @@ class CudaOps:
         x = self._inputs.in_order(x, matrix)
         fused = self._adapters.lora_a(x.values, lora) if lora and len(out) <= SMALL_GEMM_TOKENS else None
         if kernel is MatmulKernel.SMALL_GEMM:
-            self._matmuls.vector(x, matrix, epilogue, out, lora=fused, **finish)
+            self._matmuls.gemv_or_small_gemm(x, matrix, epilogue, out, lora=fused, **finish)
         elif kernel.is_gemm:
-            self._matmuls.matrix(self._inputs.rounded(x, matmul), matrix, epilogue, out)
+            self._matmuls.gemm(self._inputs.rounded(x, matmul), matrix, epilogue, out)
         elif kernel is MatmulKernel.CUBLAS_FP8:
             self._library.fp8(self._inputs.rounded(x, matmul), matrix, out)
         else:
@@ -183,19 +183,19 @@ class CudaOps:
             self._adapters.add(x.values, lora, out)
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
-        tokens, pieces, _ = gate.shape
+        tokens, vec8s, _ = gate.shape
         self._launcher.launch_small(
             "activate",
-            ceil_div(tokens * pieces, 256),
+            ceil_div(tokens * vec8s, 256),
             256,
             tokens,
             gate=gate,
             up=up,
             out=out,
             tokens=tokens,
-            pieces=pieces,
-            piece_stride=gate.stride(1),
+            vec8s=vec8s,
+            vec8_stride=gate.stride(1),
             gate_stride=gate.stride(0),
-            up_stride=up.stride(0),
+            b_stride=up.stride(0),
             gelu=activation != "silu",
         )

@@ -58,6 +58,6 @@ class Peers:
             "exchanges": self.exchanges,
             "rank": self.rank,
             "tokens": PEER_ALL_REDUCE_TOKENS,
-            "pieces": self.hidden // VEC8,
+            "vec8s": self.hidden // VEC8,
             "patience_seconds": self.patience_seconds,
         }

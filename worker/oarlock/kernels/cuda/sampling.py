@@ -12,8 +12,8 @@ from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import VEC8
 from oarlock.kernels.state import DeviceState, Masks, Purpose
 
-_BAND, _BAND_WORDS = 512, 8  # So many logits are summed up in so many words.
-MAX_VOCAB_SIZE = 1024 * _BAND
+_VOCAB_CHUNK, _CHUNK_WORDS = 512, 8  # So many logits are summed up in so many words.
+MAX_VOCAB_SIZE = 1024 * _VOCAB_CHUNK
 
 
 class CudaSampler:
@@ -31,14 +31,14 @@ class CudaSampler:
 
     def reserve(self, vocab_size: int) -> None:
         rows = self._state.limits.logits
-        self._buffers.reserve(Region.MIXED, torch.float32, rows, ceil_div(vocab_size, _BAND), _BAND_WORDS)
+        self._buffers.reserve(Region.MIXED, torch.float32, rows, ceil_div(vocab_size, _VOCAB_CHUNK), _CHUNK_WORDS)
         self._buffers.reserve(Region.WORKSPACE, torch.float32, rows, round_up(vocab_size, VEC8))
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         self._draw(self._logits(logits, token_limit), softcap, purpose)
 
     def resample(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
-        masked = self._logits(logits, token_limit) | {"mask_places": masks.indices, "masks": masks.bits}
+        masked = self._logits(logits, token_limit) | {"mask_indices": masks.indices, "masks": masks.bits}
         self._draw(masked, None, Purpose.PLAIN)  # `sample` has capped the logits in place.
 
     def sync_tokens(self, rows: int) -> None:
@@ -59,39 +59,39 @@ class CudaSampler:
             32,
             overlap=False,
             logits=self._step,
-            bands=candidates,
+            chunks=candidates,
             results=self._state.results,
             ranks=ranks,
-            band_count=words // _BAND_WORDS,
+            chunk_count=words // _CHUNK_WORDS,
         )
 
     def _draw(self, logits: dict[str, Any], softcap: float | None, purpose: Purpose) -> None:
-        state, bands = self._state, self._scan(logits, 0, logits["vocab_size"], softcap)
+        state, chunks = self._state, self._scan(logits, 0, logits["vocab_size"], softcap)
         outputs = {
             "results": state.results,
             "alternates": state.alternates,
             "gaps": state.gaps,
             "purpose": purpose,
         }
-        self._launch("sample_token", {}, (len(bands), 1), 1024, logits=logits, bands=bands, **outputs)
+        self._launch("sample_token", {}, (len(chunks), 1), 1024, logits=logits, chunks=chunks, **outputs)
 
     def _scan(self, logits: dict[str, Any], first_id: int, widest: int, softcap: float | None) -> Tensor:
-        rows, count = len(logits["raw"]), ceil_div(widest, _BAND)
-        bands = self._buffers.view(Region.MIXED, torch.float32, rows, count * _BAND_WORDS)
+        rows, count = len(logits["raw"]), ceil_div(widest, _VOCAB_CHUNK)
+        chunks = self._buffers.view(Region.MIXED, torch.float32, rows, count * _CHUNK_WORDS)
         self._launch(
             "local_argmax",
             {},
             (ceil_div(count, 8), rows),
             256,
             logits=logits,
-            bands=bands,
+            chunks=chunks,
             biases=self._state.biases,
             bias_stride=MAX_LOGIT_BIAS,
-            band_count=count,
+            chunk_count=count,
             first_id=first_id,
             softcap=softcap,
         )
-        return bands
+        return chunks
 
     def _logits(self, logits: Tensor, token_limit: int) -> dict[str, Any]:
         return self._step | {

@@ -1,4 +1,4 @@
-"""Launches the kernels that only a round of speculation needs."""
+"""Launches the kernels that only speculation needs."""
 
 from collections.abc import Callable, Sequence
 
@@ -18,10 +18,10 @@ class CudaSpeculation:
         self._buffers = buffers
         self._state = state
         self._goes_on = state.words.new_zeros(1)
-        self._doubts = {"gaps": state.gaps, "log_errors": state.log_errors, "floor": state.confidence_floor}
+        self._rejection = {"gaps": state.gaps, "log_errors": state.log_errors, "floor": state.confidence_floor}
         self._parts = state.words.new_empty(0, dtype=torch.int64)
         self._shared = {
-            "rows": state.segments,
+            "segments": state.segments,
             "segment_count": state.segment_count,
             "lengths": state.lengths,
             "history": state.history,
@@ -43,19 +43,19 @@ class CudaSpeculation:
             **self._shared,
         )
 
-    def draft_loop(self, guess: Callable[[], None]) -> None:
+    def draft_loop(self, draft_step: Callable[[], None]) -> None:
         if self._goes_on.is_cuda and torch.cuda.is_current_stream_capturing():
             with captured_loop(self._buffers.upload_stream) as condition:
-                guess()
-                self._weigh(condition)
+                draft_step()
+                self._continue_drafting(condition)
             return
         while True:  # Outside a graph, the host has to wait for each answer.
-            guess()
-            self._weigh(None)
+            draft_step()
+            self._continue_drafting(None)
             if self._goes_on.is_meta or not self._goes_on.item():
                 return
 
-    def _weigh(self, condition: int | None) -> None:
+    def _continue_drafting(self, condition: int | None) -> None:
         state = self._state
         self._launch(
             "continue_drafting",
@@ -63,8 +63,8 @@ class CudaSpeculation:
             (1, 1),
             32,
             overlap=False,
-            doubts=self._doubts,
-            rows=state.segments,
+            rejection=self._rejection,
+            segments=state.segments,
             segment_count=state.segment_count,
             lengths=state.lengths,
             drafted=state.drafted,
@@ -81,7 +81,7 @@ class CudaSpeculation:
             (MAX_VERIFY_SEGMENTS, 1),
             1024,
             overlap=False,
-            doubts=self._doubts,
+            rejection=self._rejection,
             tokens=state.tokens,
             parts=self._parts,
             part_count=len(self._parts),

@@ -1,4 +1,4 @@
-"""Attention over pages, one row at a time."""
+"""Attention over pages, one segment at a time."""
 
 from itertools import groupby
 
@@ -38,11 +38,11 @@ def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tens
             part[:, tokens[:, KV_INDEX]] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
 
     end = 0
-    for (_, is_alternate), row in groupby(tokens[:, [SLOT_INDEX, IS_ALTERNATE]].tolist()):
-        start, end, at_once = end, end + len(list(row)), 1 if is_alternate else _QUERIES_AT_ONCE
+    for (_, is_alternate), segment in groupby(tokens[:, [SLOT_INDEX, IS_ALTERNATE]].tolist()):
+        start, end, at_once = end, end + len(list(segment)), 1 if is_alternate else _QUERIES_AT_ONCE
         for first in range(start, end, at_once):
             ours = slice(first, min(first + at_once, end))
-            out[real[ours]] = _attend_row(state, queries[ours], tokens[ours], heads, pages)
+            out[real[ours]] = _attend_segment(state, queries[ours], tokens[ours], heads, pages)
 
 
 def _norm_and_rotate(x: Tensor, gain: Tensor | None, heads: Heads, angles: Tensor) -> Tensor:
@@ -55,13 +55,13 @@ def _norm_and_rotate(x: Tensor, gain: Tensor | None, heads: Heads, angles: Tenso
     return torch.cat((first * cosine - second * sine, second * cosine + first * sine, rest), dim=-1)
 
 
-def _attend_row(state: DeviceState, queries: Tensor, tokens: Tensor, heads: Heads, pages: KvPages) -> Tensor:
+def _attend_segment(state: DeviceState, queries: Tensor, tokens: Tensor, heads: Heads, pages: KvPages) -> Tensor:
     positions = tokens[:, POSITION]
     spec, shard, end = heads.spec, heads.shard, int(positions[-1]) + 1
     window = spec.window or end
     seen = torch.arange(max(0, int(positions[0]) + 1 - window), end)
     indices = pool_indices(state, int(tokens[0, SLOT_INDEX]), seen)
-    indices[-1] = tokens[-1, KV_INDEX]  # A second guess's is not in its page.
+    indices[-1] = tokens[-1, KV_INDEX]  # An alternate's is not in its page.
     keys, values = (part.index_select(1, indices).float() for part in pages)
     # Heads that other ranks hold are filled in with zeros, so that every KV head has a whole group.
     missing = (0, 0, shard.skew, len(keys) * shard.group - shard.skew - len(shard.queries))

@@ -44,7 +44,7 @@ class ReferenceOps:
     def unpack(self, matrix: Matrix) -> Tensor:
         return matrix.data
 
-    def reserve_lora(self, slots: int, width: int) -> None:
+    def reserve_lora(self, adapters: int, width: int) -> None:
         """Here torch allocates its own scratch."""
 
     def reserve_attention(self, heads: Heads) -> None:
@@ -94,9 +94,9 @@ class ReferenceOps:
         rounded = _rounded(x, matrix.activations) if matrix.activations and kernel.rounds_activations else x
         y = functional.linear(rounded[:, : matrix.data.shape[1]], matrix.data, matrix.bias)
         if lora:
-            for slot, rank in enumerate(lora.ranks.tolist()):
-                ours = self._state.tokens[: len(x), ADAPTER] == slot
-                y[ours] += x[ours] @ lora.lora_a[slot, :rank].T @ lora.lora_b[:, slot, :rank].T
+            for adapter, rank in enumerate(lora.ranks.tolist()):
+                ours = self._state.tokens[: len(x), ADAPTER] == adapter
+                y[ours] += x[ours] @ lora.lora_a[adapter, :rank].T @ lora.lora_b[:, adapter, :rank].T
         return y
 
 

@@ -24,9 +24,9 @@ class ReferenceSampler:
 
     def resample(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
         for row, token in self._sampled_tokens(len(logits)):
-            if (place := int(masks.indices[row])) >= 0:
+            if (at := int(masks.indices[row])) >= 0:
                 capped = _capped(logits[row], softcap)
-                sample_row(self._state, row, token, capped, token_limit, Purpose.PLAIN, masks.bits[place])
+                sample_row(self._state, row, token, capped, token_limit, Purpose.PLAIN, masks.bits[at])
 
     def sync_tokens(self, rows: int) -> None:
         for row, token in self._sampled_tokens(rows):
@@ -122,18 +122,18 @@ def sample_row(
     history = state.history[slot].numpy()
     logprobs = logits.log_softmax(0).numpy()
     finite = not np.isnan(logprobs[0])
-    chosen, second, gap = history[position + 1] if sampling["score"] else 0, 0, 0.0
+    chosen, alternate, gap = history[position + 1] if sampling["score"] else 0, 0, 0.0
     if finite and not sampling["score"]:
         adjusted = _adjust(state, token, logits.numpy())[:token_limit]
         if mask is not None:
             adjusted[np.unpackbits(mask.numpy().view(np.uint8), count=token_limit, bitorder="little") == 0] = -np.inf
         if finite := bool(np.isfinite(adjusted.max())):
-            chosen, second, gap = _draw(adjusted, sampling, position)
+            chosen, alternate, gap = _draw(adjusted, sampling, position)
     if purpose is not Purpose.VERIFY:
         history[position + 1] = chosen
     if purpose is Purpose.DRAFT:
-        place = slot, (position + 1) % ALTERNATES
-        state.alternates[place], state.gaps[place] = second, gap
+        at = slot, (position + 1) % ALTERNATES
+        state.alternates[at], state.gaps[at] = alternate, gap
         return
     result["id"], result["logprob"] = chosen if finite else -1, logprobs[chosen]
     if count := sampling["top_logprobs"]:

@@ -22,17 +22,17 @@ class ReferenceSpeculation:
     def ngram_lookup(self) -> None:
         _ngram_lookup(self._state)
 
-    def draft_loop(self, guess: Callable[[], None]) -> None:
-        guess()
+    def draft_loop(self, draft_step: Callable[[], None]) -> None:
+        draft_step()
         while rejection.is_confident(self._state):
-            guess()
+            draft_step()
 
     def accept(self) -> None:
         _accept(self._state, self._pool)
 
 
 def _ngram_lookup(state: DeviceState) -> None:
-    for slot, *_, guesses in segments(state):
+    for slot, *_, drafts in segments(state):
         history, last = state.history[slot], int(state.lengths[slot])
         ends, best = torch.arange(last), last - 1
         for back in range(LONGEST_MATCH):
@@ -40,27 +40,27 @@ def _ngram_lookup(state: DeviceState) -> None:
             if not len(ends := ends[history[ends - back] == history[last - back]]):
                 break
             best = int(ends[-1])
-        for ahead in range(1, guesses + 1):
+        for ahead in range(1, drafts + 1):
             history[last + ahead] = history[best + ahead]
 
 
 def _accept(state: DeviceState, pool: Sequence[KvPages]) -> None:
-    for slot, _, count, _, first_token, first_logits, guesses in segments(state):
+    for slot, _, count, _, first_token, first_logits, drafts in segments(state):
         tokens, results = state.tokens[first_token : first_token + count].tolist(), state.results[first_logits:]
         drawn, start = results[:count, 0].tolist(), tokens[0][POSITION]
-        made = next((i for i in range(guesses) if tokens[i + 1][IS_ALTERNATE]), guesses)
-        right = next((i for i in range(made) if drawn[i] != tokens[i + 1][ID]), made)
+        made = next((i for i in range(drafts) if tokens[i + 1][IS_ALTERNATE]), drafts)
+        accepted = next((i for i in range(made) if drawn[i] != tokens[i + 1][ID]), made)
         if state.confidence_floor > 0:
-            rejection.calibrate(state, slot, start + 1, made, right)
+            rejection.calibrate(state, slot, start + 1, made, accepted)
         for index, token in enumerate(tokens):
-            if token[IS_ALTERNATE] and token[POSITION] == start + right + 1 and token[ID] == drawn[right]:
-                right += 1
-                state.history[slot, start + right], results[right] = token[ID], results[index]
+            if token[IS_ALTERNATE] and token[POSITION] == start + accepted + 1 and token[ID] == drawn[accepted]:
+                accepted += 1
+                state.history[slot, start + accepted], results[accepted] = token[ID], results[index]
                 for part in (part for pages in pool for part in pages):
-                    part[:, tokens[right][KV_INDEX]] = part[:, token[KV_INDEX]]
+                    part[:, tokens[accepted][KV_INDEX]] = part[:, token[KV_INDEX]]
                 break
-        state.history[slot, start + right + 1] = results[right, 0].clamp(min=0)
-        results[right + 1 : made + 1, 0] = REJECTED
-        results[made + 1 : guesses + 1, 0] = NOT_DRAFTED
-        state.lengths[slot] = start + right + 1
+        state.history[slot, start + accepted + 1] = results[accepted, 0].clamp(min=0)
+        results[accepted + 1 : made + 1, 0] = REJECTED
+        results[made + 1 : drafts + 1, 0] = NOT_DRAFTED
+        state.lengths[slot] = start + accepted + 1
         state.drafted[0] = 0

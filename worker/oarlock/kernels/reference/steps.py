@@ -15,27 +15,27 @@ from oarlock.kernels.state import (
 
 
 def segments(state: DeviceState) -> list[list[int]]:
-    return [row.tolist() for row in state.segments[: int(state.segment_count)]]
+    return [segment.tolist() for segment in state.segments[: int(state.segment_count)]]
 
 
 def begin_step(state: DeviceState, shape: StepShape) -> None:
     state.tokens[: shape.tokens] = torch.tensor([0, -1, 0, -1, 0, NO_ADAPTER, 0, 0])
     state.logit_tokens[:] = -1
     drafted = int(state.drafted)
-    for index, (slot, start, count, logits, first_token, first_logits, guesses) in enumerate(segments(state)):
+    for index, (slot, start, count, logits, first_token, first_logits, drafts) in enumerate(segments(state)):
         start = int(state.lengths[slot]) if start < 0 else start
         if shape.purpose is Purpose.DRAFT:
-            if drafted >= guesses:
+            if drafted >= drafts:
                 continue
             count, logits = 1 if shape.decoding else 2, 1
             start, first_token, first_logits = start + drafted + 1 - count, index * count, (index + 1) * count - 1
         elif shape.purpose is Purpose.VERIFY and drafted:
-            guesses = min(guesses, drafted)
-            count = logits = min(count, 1 + 2 * guesses)
+            drafts = min(drafts, drafted)
+            count = logits = min(count, 1 + 2 * drafts)
         offsets = torch.arange(count)
-        is_alternate = offsets > (guesses if shape.purpose is Purpose.VERIFY else count)
+        is_alternate = offsets > (drafts if shape.purpose is Purpose.VERIFY else count)
         positions, settings = start + offsets, state.slots[slot].numpy().view(SLOT)[0]
-        least_sure = start + 1 + rejection.gaps(state, slot, start + 1, guesses).argsort(stable=True)
+        least_sure = start + 1 + rejection.gaps(state, slot, start + 1, drafts).argsort(stable=True)
         positions[is_alternate] = least_sure[: int(is_alternate.sum())]
         end = first_token + count
         words = (

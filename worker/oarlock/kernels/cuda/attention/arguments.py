@@ -23,8 +23,8 @@ def head_defines(heads: Heads, pages: KvPages) -> dict[str, int]:
 
 def page_arguments(launcher: Launcher, pages: KvPages, page_table: Tensor) -> dict[str, Any]:
     return {
-        "keys": launcher.boxed(pages.keys, PAGE_TOKENS),
-        "values": launcher.boxed(pages.values, PAGE_TOKENS),
+        "keys": launcher.tma_matrix(pages.keys, PAGE_TOKENS),
+        "values": launcher.tma_matrix(pages.values, PAGE_TOKENS),
         "page_table": page_table,
         "page_stride": page_table.stride(0),
     }

@@ -20,13 +20,13 @@ class PrefillAttention:
         tiles, tile_count = self._schedule.query_tiles()
         launcher.launch(
             "prefill_attention",
-            defines | {"WARPS": warps, "WARPGROUPS": int(gpu.has_warpgroup_products)},
+            defines | {"WARPS": warps, "WARPGROUPS": int(gpu.has_wgmma)},
             (gpu.sms, 1),
             32 * (warps + (4 if defines["FP8_KV"] else 1)),
             shared_bytes=gpu.shared_bytes,
             heads=heads_argument(qkv, heads, pages),
-            key_runs=launcher.boxed(pages.keys, 64),
-            value_runs=launcher.boxed(pages.values, 64),
+            key_runs=launcher.tma_matrix(pages.keys, 64),
+            value_runs=launcher.tma_matrix(pages.values, 64),
             tiles=tiles,
             tile_count=tile_count,
             out=out,

@@ -1,4 +1,4 @@
-"""Products that cuBLAS and cuBLASLt run, through torch."""
+"""Matmuls that cuBLAS and cuBLASLt run, through torch."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.matmul.launch import decoder_defines, weights_argument
-from oarlock.kernels.cuda.matmul.packing import PACKED_SPAN, TILE_ROWS, span_count
+from oarlock.kernels.cuda.matmul.packing import PACKED_BLOCK_K, TILE_ROWS, k_block_count
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import Activations, Matrix
 
@@ -40,7 +40,7 @@ class Cublas:
     def unpack(self, matrix: Matrix) -> Tensor:
         values = matrix.data
         if matrix.packed:
-            shape = (round_up(matrix.rows, TILE_ROWS), span_count(matrix) * PACKED_SPAN)
+            shape = (round_up(matrix.rows, TILE_ROWS), k_block_count(matrix) * PACKED_BLOCK_K)
             values = values.new_empty(shape, dtype=self._launcher.dtype)
             values = values[:, matrix.column_offset :] if values.is_meta else self._unpack_rows(matrix, 0, values)
         return values[: matrix.rows, : matrix.columns]
@@ -50,7 +50,7 @@ class Cublas:
         self._launcher.launch(
             "unpack_weights",
             decoder_defines(matrix),
-            (ceil_div(tiles * span_count(matrix), 8), 1),
+            (ceil_div(tiles * k_block_count(matrix), 8), 1),
             256,
             weights=weights_argument(matrix),
             out=space,
@@ -80,7 +80,7 @@ class Cublas:
 
 
 def _unpacked_shape(matrix: Matrix) -> tuple[int, int]:
-    tiles, width = ceil_div(matrix.rows, TILE_ROWS), span_count(matrix) * PACKED_SPAN
+    tiles, width = ceil_div(matrix.rows, TILE_ROWS), k_block_count(matrix) * PACKED_BLOCK_K
     passes = ceil_div(2 * tiles * TILE_ROWS * width, _UNPACKING_BYTES)
     return ceil_div(tiles, passes) * TILE_ROWS, width
 

@@ -1,4 +1,4 @@
-"""Cuts a product of many tokens into the items of csrc/matmul/gemm.cu."""
+"""Cuts a matmul of many tokens into the items of csrc/matmul/gemm.cu."""
 
 import math
 from functools import cache
@@ -9,46 +9,46 @@ from oarlock.core.arithmetic import ceil_div
 DIRECT_TILES = ((2, 1), (2, 2), (3, 2), (2, 3), (2, 4))
 TILES = (*DIRECT_TILES, (4, 1), (4, 2))  # Decoding gains from more warps.
 _MOST_SPLITS = 8
-_SHARING_TOKENS = 256  # Beyond this, loading each token once for two blocks repays their keeping in step.
+_MULTICAST_TOKENS = 256  # Beyond this, loading each token once for two blocks repays their keeping in step.
 
 
-class MatrixTiling(NamedTuple):
+class GemmTiling(NamedTuple):
     warpgroups: int  # Of 64 rows,
     token_groups: int  # and of 64 tokens.
-    sharers: int
+    cluster_blocks: int
     splits: int
 
     def items(self, tokens: int, rows: int) -> int:
-        down = ceil_div(rows, 64 * self.warpgroups * self.sharers) * self.sharers
+        down = ceil_div(rows, 64 * self.warpgroups * self.cluster_blocks) * self.cluster_blocks
         return down * ceil_div(tokens, 64 * self.token_groups) * self.splits
 
 
 @cache
-def matrix_tiling(
-    sms: int, tokens: int, rows: int, spans: int, span_bytes: int, direct: bool, most_splits: int
-) -> MatrixTiling:
-    """`span_bytes` is of one row. The tensor cores read a `direct` weight without decoding."""
+def gemm_tiling(
+    sms: int, tokens: int, rows: int, k_blocks: int, k_block_bytes: int, direct: bool, most_splits: int
+) -> GemmTiling:
+    """`k_block_bytes` is of one row. The tensor cores read a `direct` weight without decoding."""
 
-    def microseconds(tiling: MatrixTiling) -> float:
+    def microseconds(tiling: GemmTiling) -> float:
         """Fitted to an H100."""
-        warpgroups, token_groups, sharers, splits = tiling
-        boxes, items = 1 if direct else 2, tiling.items(tokens, rows)
-        rounds = ceil_div(items, sms)
-        weight_bytes, x_bytes = 64 * warpgroups * span_bytes, 8192 * boxes * token_groups
-        span = _soft_max(
-            warpgroups * (0.07 * boxes * token_groups + (0 if direct else 0.05)),  # Arithmetic,
+        warpgroups, token_groups, cluster_blocks, splits = tiling
+        tma_tiles, items = 1 if direct else 2, tiling.items(tokens, rows)
+        waves = ceil_div(items, sms)
+        weight_bytes, x_bytes = 64 * warpgroups * k_block_bytes, 8192 * tma_tiles * token_groups
+        k_block = _soft_max(
+            warpgroups * (0.07 * tma_tiles * token_groups + (0 if direct else 0.05)),  # Arithmetic,
             (weight_bytes + x_bytes) / 124e3,  # an SM's loads,
-            (weight_bytes + x_bytes / sharers) * items / rounds / 11e6,  # all of them from L2,
-            0.22 * boxes,  # and a turn of the ring.
+            (weight_bytes + x_bytes / cluster_blocks) * items / waves / 11e6,  # all of them from L2,
+            0.22 * tma_tiles,  # and a turn of the ring.
         )
-        work = rounds * (ceil_div(spans, splits) * span + 0.33 * warpgroups * token_groups)
+        work = waves * (ceil_div(k_blocks, splits) * k_block + 0.33 * warpgroups * token_groups)
         summing = 1.1 + splits * tokens * rows * 1.65e-6 if splits > 1 else 0
-        return _soft_max(work, rows * spans * span_bytes / 2.9e6) + summing
+        return _soft_max(work, rows * k_blocks * k_block_bytes / 2.9e6) + summing
 
-    sharers = 2 if tokens > _SHARING_TOKENS else 1
-    splits = range(1, max(1, min(_MOST_SPLITS, spans, most_splits)) + 1)
+    cluster_blocks = 2 if tokens > _MULTICAST_TOKENS else 1
+    splits = range(1, max(1, min(_MOST_SPLITS, k_blocks, most_splits)) + 1)
     tiles = DIRECT_TILES if direct else TILES
-    return min((MatrixTiling(*tile, sharers, count) for tile in tiles for count in splits), key=microseconds)
+    return min((GemmTiling(*tile, cluster_blocks, count) for tile in tiles for count in splits), key=microseconds)
 
 
 def _soft_max(*times: float) -> float:

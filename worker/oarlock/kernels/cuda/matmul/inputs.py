@@ -1,4 +1,4 @@
-"""Gives a product's input the column order and the type that its weight and kernel want."""
+"""Gives a matmul's input the column order and the type that its weight and kernel want."""
 
 import torch
 
@@ -33,7 +33,7 @@ class Inputs:
         scales = space[tokens * columns :].view(torch.float32)
         self._launcher.launch(
             "quantize_rows",
-            {"BY_GROUP": int(by_group), "PIECES": ceil_div(columns, 256 * VEC8)},
+            {"BY_GROUP": int(by_group), "VEC8S": ceil_div(columns, 256 * VEC8)},
             (tokens, 1),
             256,
             x=x.values,
@@ -47,18 +47,18 @@ class Inputs:
     def in_order(self, x: Activations, matrix: Matrix) -> Activations:
         if (order := matrix.order) is None or x.ordered:
             return x
-        tokens, pieces = len(x.values), len(order) // VEC8
+        tokens, vec8s = len(x.values), len(order) // VEC8
         out = self._buffers.view(Region.INPUT, self._launcher.dtype, tokens, len(order))
         self._launcher.launch_small(
             "reorder_columns",
-            ceil_div(tokens * pieces, 256),
+            ceil_div(tokens * vec8s, 256),
             256,
             tokens,
             x=x.values,
             order=order,
             out=out,
             tokens=tokens,
-            pieces=pieces,
+            vec8s=vec8s,
             x_stride=x.values.stride(0),
         )
         return x._replace(values=out, ordered=True)

@@ -1,4 +1,4 @@
-"""Launches our product kernels, and picks their tile sizes."""
+"""Launches our matmul kernels, and picks their tile sizes."""
 
 from typing import Any, NamedTuple
 
@@ -7,15 +7,15 @@ from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.kernels.buffers import Buffers, Region
-from oarlock.kernels.cuda.matmul.gemm_tiling import matrix_tiling
-from oarlock.kernels.cuda.matmul.packing import TILE_ROWS, span_count
+from oarlock.kernels.cuda.matmul.gemm_tiling import gemm_tiling
+from oarlock.kernels.cuda.matmul.packing import TILE_ROWS, k_block_count
 from oarlock.kernels.cuda.runtime.gpu import Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.limits import SMALL_GEMM_TOKENS
 from oarlock.kernels.operands import VEC8, Activations, Matrix
 
-_STRANDS = _FEW_TOKENS = 8
-_SPLIT_BYTES = 32 << 20  # Room for the matrix kernel's partial sums.
+_K_SPLITS = _GEMV_TOKENS = 8
+_SPLIT_BYTES = 32 << 20  # Room for gemm's partial sums.
 
 
 def decoder_defines(matrix: Matrix) -> dict[str, int | str]:
@@ -31,7 +31,7 @@ def weights_argument(matrix: Matrix) -> dict[str, Any]:
         "row_scales": matrix.row_scales,
         "bias": matrix.bias,
         "rows": matrix.rows,
-        "spans": span_count(matrix),
+        "k_blocks": k_block_count(matrix),
         "column_offset": matrix.column_offset,
     }
 
@@ -44,32 +44,32 @@ class Matmuls:
         self._buffers = buffers
 
     def reserve(self, matrix: Matrix) -> None:
-        splits = _STRANDS if _batch_tiling(self._launcher.gpu, matrix).split else 1
+        splits = _K_SPLITS if _small_gemm_tiling(self._launcher.gpu, matrix).split else 1
         self._buffers.reserve(
             Region.WORKSPACE, torch.float32, splits, SMALL_GEMM_TOKENS, round_up(matrix.rows, TILE_ROWS)
         )
         self._buffers.reserve(Region.WORKSPACE, torch.uint8, _SPLIT_BYTES)
 
-    def vector(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor, **finish: Any) -> None:
+    def gemv_or_small_gemm(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor, **finish: Any) -> None:
         """Gives a token the same bits among any others."""
         if len(out) > SMALL_GEMM_TOKENS:
             for values, part in zip(x.values.split(SMALL_GEMM_TOKENS), out.split(SMALL_GEMM_TOKENS), strict=True):
-                self.vector(Activations(values), matrix, epilogue, part)
+                self.gemv_or_small_gemm(Activations(values), matrix, epilogue, part)
             return
         defines = {"EPILOGUE": epilogue, "LORA": int(finish.get("lora") is not None)}
         outputs = _outputs_argument(matrix, out) | finish | {"row_scales": matrix.row_scales, "bias": matrix.bias}
-        if len(out) <= _FEW_TOKENS:
-            self._few(x.values, matrix, defines, outputs)
+        if len(out) <= _GEMV_TOKENS:
+            self._gemv(x.values, matrix, defines, outputs)
         else:
-            self._finish(self._batch(x.values, matrix), defines, outputs)
+            self._split_k_reduce(self._small_gemm(x.values, matrix), defines, outputs)
 
-    def _few(self, x: Tensor, matrix: Matrix, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
+    def _gemv(self, x: Tensor, matrix: Matrix, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         gpu = self._launcher.gpu
         self._launcher.launch(
             "gemv",
-            decoder_defines(matrix) | defines | _vector_tiling(gpu, matrix, len(x)),
+            decoder_defines(matrix) | defines | _gemv_tiling(gpu, matrix, len(x)),
             (gpu.sms, 1),
-            32 * _STRANDS + 32,
+            32 * _K_SPLITS + 32,
             shared_bytes=gpu.chained_shared_bytes,
             weights=weights_argument(matrix),
             outputs=outputs,
@@ -77,10 +77,10 @@ class Matmuls:
             columns=matrix.columns,
         )
 
-    def _batch(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def _small_gemm(self, x: Tensor, matrix: Matrix) -> Tensor:
         launcher, octets = self._launcher, 2 if len(x) <= 16 else 4
-        split, warps, tiles, groups = _batch_tiling(launcher.gpu, matrix)
-        splits = min(_STRANDS, span_count(matrix)) if split else 1
+        split, warps, tiles, groups = _small_gemm_tiling(launcher.gpu, matrix)
+        splits = min(_K_SPLITS, k_block_count(matrix)) if split else 1
         partials = self._buffers.view(Region.WORKSPACE, torch.float32, splits, len(x), round_up(matrix.rows, TILE_ROWS))
         launcher.launch(
             "small_gemm",
@@ -88,63 +88,68 @@ class Matmuls:
             (launcher.gpu.sms, 1),
             32 * warps + 32,
             shared_bytes=launcher.gpu.chained_shared_bytes,
-            x=launcher.boxed(x, 8 * octets),
-            boxes=self._tile_boxes(matrix, ceil_div(matrix.rows, TILE_ROWS * groups)),
+            x=launcher.tma_matrix(x, 8 * octets),
+            maps=self._weight_maps(matrix, ceil_div(matrix.rows, TILE_ROWS * groups)),
             weights=weights_argument(matrix),
             partials=partials,
             groups=groups,
         )
         return partials
 
-    def _tile_boxes(self, matrix: Matrix, tiles: int) -> dict[str, Any]:
+    def _weight_maps(self, matrix: Matrix, tiles: int) -> dict[str, Any]:
         launcher = self._launcher
         return {
-            "codes": launcher.strips(matrix.data, tiles)
+            "codes": launcher.tma_strips(matrix.data, tiles)
             if matrix.tiled
-            else launcher.boxed(matrix.data, tiles * TILE_ROWS),
-            "side": None if matrix.side is None else launcher.strips(matrix.side, tiles),
+            else launcher.tma_matrix(matrix.data, tiles * TILE_ROWS),
+            "side": None if matrix.side is None else launcher.tma_strips(matrix.side, tiles),
             "tiles": tiles,
         }
 
-    def _finish(self, partials: Tensor, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
+    def _split_k_reduce(self, partials: Tensor, defines: dict[str, Any], outputs: dict[str, Any]) -> None:
         splits, tokens, width = partials.shape
         self._launcher.launch_small(
             "split_k_reduce",
             ceil_div(tokens * ceil_div(width, 256), 12),
             384,
             tokens,
-            defines | {"SPLITS": 1 if splits == 1 else _STRANDS},
+            defines | {"SPLITS": 1 if splits == 1 else _K_SPLITS},
             outputs=outputs,
             partials=partials,
             splits=splits,
             width=width,
         )
 
-    def matrix(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> None:
-        if (partials := self.matrix_or_partials(x, matrix, epilogue, out)) is not None:
-            self._finish(partials, {"EPILOGUE": epilogue, "LORA": 0}, _outputs_argument(matrix, out))
+    def gemm(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> None:
+        if (partials := self.gemm_or_partials(x, matrix, epilogue, out)) is not None:
+            self._split_k_reduce(partials, {"EPILOGUE": epilogue, "LORA": 0}, _outputs_argument(matrix, out))
 
-    def matrix_or_partials(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> Tensor | None:
+    def gemm_or_partials(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> Tensor | None:
         """Where the columns are split, `out` is not written, and the result is the sum of what is returned."""
         launcher, tokens, width = self._launcher, len(out), round_up(matrix.rows, VEC8)
-        rounded, spans = x.scales is not None, span_count(matrix)
-        span_bytes = matrix.step_bytes // (round_up(matrix.rows, TILE_ROWS) * spans)
+        rounded, k_blocks = x.scales is not None, k_block_count(matrix)
+        k_block_bytes = matrix.step_bytes // (round_up(matrix.rows, TILE_ROWS) * k_blocks)
         most_splits = _SPLIT_BYTES // (4 * tokens * width) if epilogue == "STORE" else 1
-        tiling = matrix_tiling(
-            launcher.gpu.sms, tokens, matrix.rows, spans, span_bytes, rounded or not matrix.packed, most_splits
+        tiling = gemm_tiling(
+            launcher.gpu.sms, tokens, matrix.rows, k_blocks, k_block_bytes, rounded or not matrix.packed, most_splits
         )
-        warpgroups, token_groups, sharers, splits = tiling
+        warpgroups, token_groups, cluster_blocks, splits = tiling
         partials = self._buffers.view(Region.WORKSPACE, torch.float32, splits, tokens, width) if splits > 1 else None
-        defines = {"WARPGROUPS": warpgroups, "TOKEN_GROUPS": token_groups, "SHARERS": sharers, "ROUNDED": int(rounded)}
+        defines = {
+            "WARPGROUPS": warpgroups,
+            "TOKEN_GROUPS": token_groups,
+            "CLUSTER_BLOCKS": cluster_blocks,
+            "ROUNDED": int(rounded),
+        }
         launcher.launch(
             "gemm",
             decoder_defines(matrix) | defines | {"EPILOGUE": "STORE_FLOAT" if splits > 1 else epilogue},
-            (min(tiling.items(tokens, matrix.rows), launcher.gpu.sms // sharers * sharers), 1),
+            (min(tiling.items(tokens, matrix.rows), launcher.gpu.sms // cluster_blocks * cluster_blocks), 1),
             128 * (warpgroups + 1),
             # Where its registers leave room for a small kernel beside it, so does its memory.
             shared_bytes=launcher.gpu.shared_bytes - 4096 * (warpgroups * token_groups <= 4),
-            x=launcher.boxed(x.values, 64 * token_groups // sharers),
-            boxes=self._tile_boxes(matrix, 4 * warpgroups),
+            x=launcher.tma_matrix(x.values, 64 * token_groups // cluster_blocks),
+            maps=self._weight_maps(matrix, 4 * warpgroups),
             weights=weights_argument(matrix),
             token_scales=x.scales,
             out=out if partials is None else partials,
@@ -158,36 +163,36 @@ def _outputs_argument(matrix: Matrix, out: Tensor) -> dict[str, Any]:
     return {"out": out, "tokens": len(out), "rows": matrix.rows, "out_stride": out.stride(0)}
 
 
-def _vector_tiling(gpu: Gpu, matrix: Matrix, tokens: int) -> dict[str, int]:
-    owned, room = ceil_div(matrix.rows, TILE_ROWS * gpu.sms), 2 if tokens <= 2 else _FEW_TOKENS
-    # More tiles at once read x less often, but leave more idle in the last pass, and the ring with fewer slots.
+def _gemv_tiling(gpu: Gpu, matrix: Matrix, tokens: int) -> dict[str, int]:
+    owned, room = ceil_div(matrix.rows, TILE_ROWS * gpu.sms), 2 if tokens <= 2 else _GEMV_TOKENS
+    # More tiles at once read x less often, but leave more idle in the last pass, and the ring with fewer stages.
     most = 3 if matrix.tiled and matrix.table is None else 1 if matrix.decoding.code == "CORRECTED" else 2
     tiles = min(range(1, most + 1), key=lambda tiles: ceil_div(owned, tiles) * (tiles + 0.5))
     return {"TILES": tiles, "TOKENS": room, "X_CHUNKS": 16 if room == 2 and matrix.tiled else 4}
 
 
-class _BatchTiling(NamedTuple):
+class _SmallGemmTiling(NamedTuple):
     split: bool
     warps: int
     tiles: int  # Of each warp.
     groups: int
 
 
-def _batch_tiling(gpu: Gpu, matrix: Matrix) -> _BatchTiling:
+def _small_gemm_tiling(gpu: Gpu, matrix: Matrix) -> _SmallGemmTiling:
     tiles = ceil_div(matrix.rows, TILE_ROWS)
 
-    def spread(split: bool, warps: int, each: int) -> _BatchTiling:
-        """Over as many groups as the same number of rounds allows."""
-        items = _STRANDS if split else 1
-        rounds = ceil_div(ceil_div(tiles, warps * each) * items, gpu.sms)
-        return _BatchTiling(split, warps, each, min(ceil_div(tiles, each), rounds * gpu.sms // items))
+    def spread(split: bool, warps: int, each: int) -> _SmallGemmTiling:
+        """Over as many groups as the same number of waves allows."""
+        items = _K_SPLITS if split else 1
+        waves = ceil_div(ceil_div(tiles, warps * each) * items, gpu.sms)
+        return _SmallGemmTiling(split, warps, each, min(ceil_div(tiles, each), waves * gpu.sms // items))
 
-    def cost(tiling: _BatchTiling) -> float:
+    def cost(tiling: _SmallGemmTiling) -> float:
         """In a warp's passes over one tile. Splitting adds the writing and reading of partial sums."""
-        items = _STRANDS if tiling.split else 1
-        rounds = ceil_div(tiling.groups * items, gpu.sms)
-        return rounds / items * (tiling.tiles + 0.3) * (1 + (16 / span_count(matrix) if tiling.split else 0))
+        items = _K_SPLITS if tiling.split else 1
+        waves = ceil_div(tiling.groups * items, gpu.sms)
+        return waves / items * (tiling.tiles + 0.3) * (1 + (16 / k_block_count(matrix) if tiling.split else 0))
 
-    # Seven warps leave the registers for two tiles' totals as well as their strands.
-    choices = [(False, 8, 1), (True, 8, 1), *([(False, 7, 2), (True, 8, 2)] if matrix.tiled else ())]
-    return min((spread(*choice) for choice in choices), key=cost)
+    # Seven warps leave the registers for two tiles' totals as well as their k-splits.
+    options = [(False, 8, 1), (True, 8, 1), *([(False, 7, 2), (True, 8, 2)] if matrix.tiled else ())]
+    return min((spread(*option) for option in options), key=cost)

@@ -15,22 +15,24 @@ from oarlock.weights.formats.quantized import Code, QuantizedWeight
 from oarlock.weights.formats.weight import Weight
 
 TILE_ROWS = 16
-DENSE_SPAN = 64
-PACKED_SPAN = 128
+DENSE_BLOCK_K = 64
+PACKED_BLOCK_K = 128
 _BYTE_SCALES = {torch.uint8: "E8M0_SCALES", torch.float8_e4m3fn: "E4M3_SCALES"}
 _ONE_FMA_SHORTFALL = 2.0**33
 
 
-def span_count(matrix: Matrix) -> int:
+def k_block_count(matrix: Matrix) -> int:
     if matrix.tiled:
         return matrix.data.shape[1]
-    return matrix.data.shape[1] // (PACKED_SPAN if matrix.packed else DENSE_SPAN)
+    return matrix.data.shape[1] // (PACKED_BLOCK_K if matrix.packed else DENSE_BLOCK_K)
 
 
 def pack(weight: Weight | CorrectedWeight, bias: Tensor | None, dtype: torch.dtype) -> Matrix:
     rows, columns = weight.shape
     if isinstance(weight, DenseWeight):
-        matrix = Matrix(_padded(weight.values.to(dtype), round_up(columns, DENSE_SPAN)), rows, round_up(columns, VEC8))
+        matrix = Matrix(
+            _padded(weight.values.to(dtype), round_up(columns, DENSE_BLOCK_K)), rows, round_up(columns, VEC8)
+        )
     elif isinstance(weight, CorrectedWeight):
         correction = _Packer(weight.correction, dtype).matrix(normalize=False)
         decoding = correction.decoding._replace(code="CORRECTED")
@@ -49,15 +51,15 @@ def _padded(tensor: Tensor, columns: int) -> Tensor:
 class _Packer:
     def __init__(self, weight: QuantizedWeight, dtype: torch.dtype) -> None:
         self._weight, self._dtype = weight, dtype
-        self._spans = range(weight.column_offset // PACKED_SPAN, ceil_div(weight.stored_columns, PACKED_SPAN))
-        self._group = PACKED_SPAN if weight.scales is None else math.gcd(weight.group, PACKED_SPAN)
+        self._k_blocks = range(weight.column_offset // PACKED_BLOCK_K, ceil_div(weight.stored_columns, PACKED_BLOCK_K))
+        self._group = PACKED_BLOCK_K if weight.scales is None else math.gcd(weight.group, PACKED_BLOCK_K)
 
     def matrix(self, normalize: bool = True) -> Matrix:
         weight, (rows, columns) = self._weight, self._weight.shape
         origin = "ZEROS" if weight.zeros is not None else "CENTERED" if weight.offsets is None else "OFFSETS"
         kind, groups, factors = self._group_data(normalize)
         row_scales = factors if weight.row_scales is None else factors * weight.row_scales
-        data, side = self._in_spans(weight.codes, PACKED_SPAN * weight.code.bits // 8), None
+        data, side = self._in_k_blocks(weight.codes, PACKED_BLOCK_K * weight.code.bits // 8), None
         if weight.code.bits == 4:
             data = torch.cat([self._fragments(data), *groups], dim=-1)
         elif groups:
@@ -71,19 +73,20 @@ class _Packer:
             side=side,
             table=self._table(),
             row_scales=pad(row_scales, (0, -rows % TILE_ROWS)),
-            column_offset=weight.column_offset % PACKED_SPAN,
+            column_offset=weight.column_offset % PACKED_BLOCK_K,
             order=order,
             inverse_perm=order.argsort().int() if order is not None and len(order) == columns else None,
         )
 
-    def _in_spans(self, tensor: Tensor, per_span: int) -> Tensor:
+    def _in_k_blocks(self, tensor: Tensor, per_k_block: int) -> Tensor:
         return _padded(
-            tensor[:, self._spans.start * per_span : self._spans.stop * per_span], len(self._spans) * per_span
+            tensor[:, self._k_blocks.start * per_k_block : self._k_blocks.stop * per_k_block],
+            len(self._k_blocks) * per_k_block,
         )
 
     def _fragments(self, codes: Tensor) -> Tensor:
-        # [tile, half, g, span, chunk, t, step, byte], where a byte is two columns of one row.
-        upper, lower = codes.view(-1, 2, 8, len(self._spans), 4, 4, 2, 2).unbind(1)
+        # [tile, half, g, k-block, chunk, t, step, byte], where a byte is two columns of one row.
+        upper, lower = codes.view(-1, 2, 8, len(self._k_blocks), 4, 4, 2, 2).unbind(1)
         if self._weight.code is Code.UINT4:
             upper, lower = upper & 0x0F | lower << 4, upper >> 4 | lower & 0xF0
         return torch.cat((upper, lower), dim=-1).permute(0, 2, 3, 1, 4, 5, 6).flatten(2)
@@ -95,7 +98,7 @@ class _Packer:
         return torch.tensor(pairs, dtype=self._dtype, device=self._weight.codes.device)
 
     def _group_data(self, normalize: bool) -> tuple[str, list[Tensor], Tensor]:
-        """The kind of scales; their bytes, then the origins', as [tile, span, bytes]; and what each row still lacks."""
+        """The kind of scales; their bytes, then the origins', as [tile, k-block, bytes]; and what each row lacks."""
         weight, wide_range = self._weight, self._dtype == torch.bfloat16
         factors = weight.codes.new_ones(len(weight.codes), dtype=torch.float32)
         if not weight.code.is_integer:
@@ -128,10 +131,10 @@ class _Packer:
         return "ELEMENT_SCALES", [self._bytes(values.to(self._dtype)) for values in pairs], factors
 
     def _pairs(self, by_group: Tensor) -> Tensor:
-        """[tile, span, group, g, half]"""
-        groups = PACKED_SPAN // self._group
-        values = self._in_spans(by_group.repeat_interleave(self._weight.group // self._group, dim=1), groups)
-        return values.view(-1, 2, 8, len(self._spans), groups).permute(0, 3, 4, 2, 1)
+        """[tile, k-block, group, g, half]"""
+        groups = PACKED_BLOCK_K // self._group
+        values = self._in_k_blocks(by_group.repeat_interleave(self._weight.group // self._group, dim=1), groups)
+        return values.view(-1, 2, 8, len(self._k_blocks), groups).permute(0, 3, 4, 2, 1)
 
     @staticmethod
     def _bytes(pairs: Tensor) -> Tensor:
@@ -147,6 +150,6 @@ def _with_fp8_operands(matrix: Matrix, weight: QuantizedWeight, dtype: torch.dty
     scales, by_group = weight.float_scales(), weight.activations.scaling == "group"
     if scales is None and not by_group and weight.row_scales is not None:
         return replace(matrix, activations=weight.activations, fp8_scales=weight.row_scales[None])
-    if scales is not None and by_group and weight.group == PACKED_SPAN and weight.row_scales is None:
+    if scales is not None and by_group and weight.group == PACKED_BLOCK_K and weight.row_scales is None:
         return replace(matrix, activations=weight.activations, fp8_scales=scales.T.contiguous())
     return matrix

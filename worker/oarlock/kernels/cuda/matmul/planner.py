@@ -1,4 +1,4 @@
-"""Which weight and kernel run a product. docs/performance.md has the measurements behind the crossovers."""
+"""Which weight and kernel run a matmul. docs/performance.md has the measurements behind the crossovers."""
 
 from collections.abc import Set
 
@@ -6,13 +6,11 @@ from oarlock.kernels.limits import SMALL_GEMM_TOKENS
 from oarlock.kernels.operands import MatmulKernel, Matrix
 from oarlock.kernels.state import Purpose, StepShape
 
-_COPY_TOKENS = 128  # Beyond this, arithmetic bounds a product, and a smaller weight saves little.
+_COPY_TOKENS = 128  # Beyond this, arithmetic bounds a matmul, and a smaller weight saves little.
 # From here, FP8 tensor cores repay the pass that rounds the activations.
-_MATRIX_FP8_TOKENS, _LIBRARY_FP8_TOKENS = 64, 160
+_GEMM_FP8_TOKENS, _LIBRARY_FP8_TOKENS = 64, 160
 _LIBRARY_TOKENS = 160  # From here, a library's many tile sizes win where we have nothing to fuse and no sum to split.
-_VECTOR_PASSES_TOKENS = (
-    3 * SMALL_GEMM_TOKENS
-)  # Without the matrix kernel: beyond this, unpacking for cuBLAS is cheaper.
+_SMALL_GEMM_PASSES_TOKENS = 3 * SMALL_GEMM_TOKENS  # Without gemm: beyond this, unpacking for cuBLAS is cheaper.
 
 
 def choose_matrix(exact: Matrix, copy: Matrix | None, draft: Matrix | None, step: StepShape) -> Matrix:
@@ -31,10 +29,10 @@ def choose_kernel(matrix: Matrix, gated: bool, tokens: int, available: Set[Matmu
         theirs = MatmulKernel.CUBLAS_FP8 in available and tokens % 4 == 0
         if theirs and tokens >= _LIBRARY_FP8_TOKENS and (library_wins or not ours):
             return MatmulKernel.CUBLAS_FP8
-        if ours and tokens >= _MATRIX_FP8_TOKENS:
+        if ours and tokens >= _GEMM_FP8_TOKENS:
             return MatmulKernel.GEMM_FP8
     if MatmulKernel.GEMM in available and (matrix.packed or not library_wins):
         return MatmulKernel.GEMM
     if not matrix.packed:
         return MatmulKernel.CUBLAS
-    return MatmulKernel.SMALL_GEMM if tokens <= _VECTOR_PASSES_TOKENS else MatmulKernel.CUBLAS
+    return MatmulKernel.SMALL_GEMM if tokens <= _SMALL_GEMM_PASSES_TOKENS else MatmulKernel.CUBLAS

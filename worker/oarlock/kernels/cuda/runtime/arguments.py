@@ -16,20 +16,20 @@ _PLAIN = {"*": ("Q", 8), "uint64_t": ("Q", 8), "int": ("i", 4), "float": ("f", 4
 _FIELD = re.compile(r"^\s*(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
 
 
-class Layout:
+class StructPacker:
     """One struct. A field that is left out or None is zero; a nested struct is given as a mapping."""
 
     def __init__(self, name: str, source: str) -> None:
         body = source.partition(f"struct {name} {{")[2].partition("\n};")[0]
-        self._fields: dict[str, tuple[int, struct.Struct | Layout]] = {}
+        self._fields: dict[str, tuple[int, struct.Struct | StructPacker]] = {}
         self.size, self.alignment = 0, 1
         for kind, star, field in _FIELD.findall(body):
-            packer: struct.Struct | Layout
+            packer: struct.Struct | StructPacker
             if (star or kind) in _PLAIN:
                 code, alignment = _PLAIN[star or kind]
                 packer = struct.Struct(f"<{code}")
             else:
-                packer = Layout(kind, source)
+                packer = StructPacker(kind, source)
                 alignment = packer.alignment
             offset = round_up(self.size, alignment)
             self._fields[field] = offset, packer
@@ -47,5 +47,5 @@ class Layout:
 
 
 @cache
-def layout_of(kernel: str) -> Layout:
-    return Layout("Args", "".join(path.read_text() for path in [KERNELS[kernel], *HEADERS]))
+def args_packer(kernel: str) -> StructPacker:
+    return StructPacker("Args", "".join(path.read_text() for path in [KERNELS[kernel], *HEADERS]))

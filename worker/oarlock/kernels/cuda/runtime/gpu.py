@@ -15,7 +15,7 @@ class Gpu:
     capability: tuple[int, int]
     sms: int
     shared_bytes: int  # The most that one block may have.
-    hopper: bool  # Use the copy engine, and overlap each kernel with the next.
+    hopper: bool  # Use the TMA, and overlap each kernel with the next.
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -27,7 +27,7 @@ class Gpu:
         return cls((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin, hopper)
 
     @property
-    def has_warpgroup_products(self) -> bool:
+    def has_wgmma(self) -> bool:
         return self.hopper and self.capability == (9, 0)
 
     @property
@@ -36,7 +36,7 @@ class Gpu:
 
     @property
     def architecture(self) -> str:
-        return "sm_{}{}{}".format(*self.capability, "a" if self.has_warpgroup_products else "")
+        return "sm_{}{}{}".format(*self.capability, "a" if self.has_wgmma else "")
 
     @property
     def chained_shared_bytes(self) -> int:

@@ -11,13 +11,13 @@ import torch
 from cuda.bindings import driver
 from torch import Tensor
 
-from oarlock.kernels.cuda.runtime.arguments import layout_of
+from oarlock.kernels.cuda.runtime.arguments import args_packer
 from oarlock.kernels.cuda.runtime.compiler import Compiler, Variant
 from oarlock.kernels.cuda.runtime.driver import call
 from oarlock.kernels.cuda.runtime.gpu import Gpu
 from oarlock.kernels.limits import CHAIN_TOKENS
 
-BOX_COLUMNS = 64
+TMA_COLUMNS = 64
 _STATIC_SHARED_BYTES = 1024  # More than any small kernel declares.
 
 
@@ -46,9 +46,9 @@ class Launcher:
         """With `overlap`, the kernel may start before the previous one ends, and must wait for it itself."""
         variant = Variant(kernel, (*self._common_defines, ("SHARED_BYTES", shared_bytes), *defines.items()))
         self._chain_runs = shared_bytes > 0
-        layout = layout_of(kernel)
-        packed = ctypes.create_string_buffer(layout.size)
-        layout.pack_into(packed, 0, arguments)
+        packer = args_packer(kernel)
+        packed = ctypes.create_string_buffer(packer.size)
+        packer.pack_into(packed, 0, arguments)
         if self._wanted is None:
             self._run(variant, grid, threads, shared_bytes, overlap and self.gpu.hopper, packed)
         else:
@@ -89,22 +89,22 @@ class Launcher:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(self._compiler.cubin, wanted))
 
-    def boxed(self, matrix: Tensor, box_rows: int) -> dict[str, Any]:
-        """A `Boxed` argument, for a contiguous tensor whose last dimension is the columns. Two bytes make one."""
-        return self._boxed(matrix, matrix.numel() // matrix.shape[-1], box_rows, 0)
+    def tma_matrix(self, matrix: Tensor, tile_rows: int) -> dict[str, Any]:
+        """A `TmaMatrix` argument, for a contiguous tensor whose last dimension is the columns. Two bytes make one."""
+        return self._tma_matrix(matrix, matrix.numel() // matrix.shape[-1], tile_rows, 0)
 
-    def strips(self, tiles: Tensor, box_rows: int) -> dict[str, Any]:
-        """The same for [tiles, spans, bytes]: a box is one span of `box_rows` tiles, and is not swizzled."""
-        return self._boxed(tiles, len(tiles), box_rows, tiles.shape[2])
+    def tma_strips(self, tiles: Tensor, tile_rows: int) -> dict[str, Any]:
+        """The same for [tiles, k-blocks, bytes]: a TMA tile is one k-block of `tile_rows` tiles, unswizzled."""
+        return self._tma_matrix(tiles, len(tiles), tile_rows, tiles.shape[2])
 
-    def _boxed(self, tensor: Tensor, rows: int, box_rows: int, strip_bytes: int) -> dict[str, Any]:
+    def _tma_matrix(self, tensor: Tensor, rows: int, tile_rows: int, strip_bytes: int) -> dict[str, Any]:
         columns = tensor.nbytes // rows // 2
-        key = (tensor.data_ptr(), rows, columns, box_rows, strip_bytes)
+        key = (tensor.data_ptr(), rows, columns, tile_rows, strip_bytes)
         if self.gpu.hopper and key not in self._tensor_maps:
             self._tensor_maps[key] = self._tensor_map(*key)
         return {"map": self._tensor_maps.get(key), "values": tensor, "rows": rows, "columns": columns}
 
-    def _tensor_map(self, address: int, rows: int, columns: int, box_rows: int, strip_bytes: int) -> bytes:
+    def _tensor_map(self, address: int, rows: int, columns: int, tile_rows: int, strip_bytes: int) -> bytes:
         wide, narrow = driver.cuuint64_t, driver.cuuint32_t
         types, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
         tensor_map = call(
@@ -114,7 +114,7 @@ class Launcher:
             address,
             [wide(columns // 4 if strip_bytes else columns), wide(rows)],
             [wide(2 * columns)],
-            [narrow(strip_bytes // 8 or BOX_COLUMNS), narrow(box_rows)],
+            [narrow(strip_bytes // 8 or TMA_COLUMNS), narrow(tile_rows)],
             [narrow(1), narrow(1)],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzles.CU_TENSOR_MAP_SWIZZLE_NONE if strip_bytes else swizzles.CU_TENSOR_MAP_SWIZZLE_128B,
