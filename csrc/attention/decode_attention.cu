@@ -99,7 +99,7 @@ __device__ void stream_pages(const Args& args, PageRing& ring, int items) {
 
 // Brings into L2 the first pages that do not fit in the ring, while the previous kernel leaves memory idle.
 __device__ void prefetch_pages(const Args& args, const Item& item) {
-#if HOPPER
+#if TMA
   const int position = item.split.begin + RING_STAGES / 2 * STAGE_TOKENS + lane_id() * PAGE_TOKENS;
   if (lane_id() >= WARPS || position >= item.split.end) return;
   const int row = args.page_table[int64_t(item.split.token.slot) * args.page_stride + position / PAGE_TOKENS] * PAGE_TOKENS;

@@ -18,7 +18,7 @@ __device__ inline uint32_t e4m3_pair(uint32_t word, int first, int second) { ret
 
 // Four values, each rounded to the nearest E4M3 and at most 448 in size.
 template <class Values> __device__ inline uint32_t to_e4m3(const Values& values, int first, float factor) {
-#if HOPPER && __CUDA_ARCH__
+#if FP8_CONVERSION && __CUDA_ARCH__
   return pack_e4m3(values[first] * factor, values[first + 1] * factor) | pack_e4m3(values[first + 2] * factor, values[first + 3] * factor) << 16;
 #else
   uint32_t word = 0;

@@ -1,7 +1,12 @@
 // Every PTX instruction that the kernels use, each under a plain name.
 //
-// HALF    Elements are fp16, else bf16.
-// HOPPER  Use the TMA and dependent launch (sm_90 and sm_100). Without it, sm_80 instructions do.
+// HALF              Elements are fp16, else bf16.
+// TMA               Copies use the TMA, with its barriers and clusters, else cp.async.
+// DEPENDENT_LAUNCH  A kernel may start before the previous one ends.
+// WGMMA             Warpgroups multiply together.
+// FP8_CONVERSION    One instruction rounds to E4M3.
+//
+// With the last four off, sm_80's instructions do. kernels/cuda/runtime/gpu.py says which GPU has which.
 #pragma once
 
 using uint8_t = unsigned char;
@@ -58,6 +63,15 @@ __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t s
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
   return word;
 }
+
+#if FP8_CONVERSION
+// Two bytes, each rounded to the nearest and at most 448 in size.
+__device__ inline uint32_t pack_e4m3(float first, float second) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+#endif
 
 __device__ inline float exp2_fast(float power) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
@@ -186,13 +200,13 @@ template <class T, int N> __device__ inline void pin(T (&values)[N]) {
 // Dependent launch: the next kernel may start while this one runs, and waits before it touches our results.
 
 __device__ inline void release_next_kernel() {
-#if HOPPER
+#if DEPENDENT_LAUNCH
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 __device__ inline void await_previous_kernel() {
-#if HOPPER
+#if DEPENDENT_LAUNCH
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -216,7 +230,7 @@ __device__ inline void barrier_arrive(uint64_t* barrier) {
 
 __device__ inline void barrier_wait(uint64_t* barrier, int parity) {
   asm volatile("{.reg .pred done; AGAIN: mbarrier."
-#if HOPPER
+#if TMA
                "try_wait"
 #else
                "test_wait"
@@ -227,7 +241,7 @@ __device__ inline void barrier_wait(uint64_t* barrier, int parity) {
 
 // Orders this thread's writes to shared memory before the TMA's.
 __device__ inline void fence_async_proxy() {
-#if HOPPER
+#if TMA
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
@@ -247,19 +261,12 @@ template <int PENDING> __device__ inline void await_copy_groups() { asm volatile
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-#if HOPPER
+#if TMA
 // True in one lane. Unlike a test of the lane's id, it lets the compiler keep a copy's operands in uniform registers.
 __device__ inline bool elect_lane() {
   uint32_t elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
-}
-
-// Two bytes, each rounded to the nearest and at most 448 in size.
-__device__ inline uint32_t pack_e4m3(float first, float second) {
-  uint16_t pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(first), "f"(second));
-  return pair;
 }
 
 __device__ inline void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }

@@ -35,7 +35,7 @@ template <int STAGES, int STAGE_BYTES, int READERS, int STORERS = 0, int BLOCKS 
   // The whole block constructs it together.
   __device__ explicit Ring(Storage& storage) : storage(storage) {
     if (threadIdx.x < STAGES) {
-      barrier_init(storage.full + threadIdx.x, STORERS ? STORERS : HOPPER ? 1 : 32);
+      barrier_init(storage.full + threadIdx.x, STORERS ? STORERS : TMA ? 1 : 32);
       barrier_init(storage.empty + threadIdx.x, READERS * BLOCKS);
       fence_async_proxy();
     }
@@ -46,13 +46,13 @@ template <int STAGES, int STAGE_BYTES, int READERS, int STORERS = 0, int BLOCKS 
   // in front of the loads that the running kernel is waiting for.
   template <int BYTES> __device__ void limit_in_flight() {
     constexpr int BACK = most(1, (BYTES + STAGE_BYTES / 2) / STAGE_BYTES);
-    if (HOPPER && BACK < STAGES) barrier_wait(storage.full + (stage < BACK ? stage + STAGES : stage) - BACK, stage < BACK ? phase ^ 1 : phase);
+    if (TMA && BACK < STAGES) barrier_wait(storage.full + (stage < BACK ? stage + STAGES : stage) - BACK, stage < BACK ? phase ^ 1 : phase);
   }
 
   // `bytes` is the total of the copies that follow.
   __device__ uint8_t* begin_fill(uint32_t bytes) {
     barrier_wait(storage.empty + stage, phase ^ 1);
-#if HOPPER
+#if TMA
     if (!STORERS && lane_id() == 0) barrier_expect(storage.full + stage, bytes);
     __syncwarp();
 #endif
@@ -60,7 +60,7 @@ template <int STAGES, int STAGE_BYTES, int READERS, int STORERS = 0, int BLOCKS 
   }
 
   __device__ void copy_runs(uint8_t* to, int to_stride, const uint8_t* from, int64_t from_stride, int runs, int bytes) {
-#if HOPPER
+#if TMA
     if (elect_lane())
 #pragma unroll 4
       for (int run = 0; run < runs; run++) copy_bulk(to + run * to_stride, from + run * from_stride, bytes, storage.full + stage);
@@ -74,7 +74,7 @@ template <int STAGES, int STAGE_BYTES, int READERS, int STORERS = 0, int BLOCKS 
   // TMA_TILES of ROWS rows each, side by side in the matrix. What lies outside the matrix reads as zero.
   template <int ROWS, int TMA_TILES, int ROWS_APART = ROWS>
   __device__ void copy_tma_tiles(uint8_t* to, const TmaMatrix& matrix, int first_row, int first_column, bool once = false) {
-#if HOPPER
+#if TMA
     if (elect_lane())
       for (int tma_tile = 0; tma_tile < TMA_TILES; tma_tile++)
         tma_load(to + tma_tile * ROWS_APART * TMA_ROW_BYTES, &matrix.map, first_column + 64 * tma_tile, first_row, storage.full + stage, once);
@@ -91,14 +91,14 @@ template <int STAGES, int STAGE_BYTES, int READERS, int STORERS = 0, int BLOCKS 
   template <int ROWS> __device__ void multicast_tma_tile(uint8_t* to, const TmaMatrix& matrix, int first_row, int first_column) {
     const int skipped = blockIdx.x % BLOCKS * (ROWS / BLOCKS);
     if constexpr (BLOCKS == 1) copy_tma_tiles<ROWS, 1>(to, matrix, first_row, first_column);
-#if HOPPER
+#if TMA
     else if (elect_lane()) tma_load_multicast<BLOCKS>(to + skipped * TMA_ROW_BYTES, &matrix.map, first_column, first_row + skipped, storage.full + stage);
 #endif
   }
 
   __device__ void end_fill() {
     if (STORERS) fence_async_proxy(), barrier_arrive(storage.full + stage);
-#if !HOPPER
+#if !TMA
     if (!STORERS) barrier_arrive_after_copies(storage.full + stage);
 #endif
     advance();
@@ -107,7 +107,7 @@ template <int STAGES, int STAGE_BYTES, int READERS, int STORERS = 0, int BLOCKS 
   // The filling warp's last call. A block must outlast the releases of its cluster.
   __device__ void finish_filling() {
     for (int i = 0; BLOCKS > 1 && i < STAGES; i++) barrier_wait(storage.empty + stage, phase ^ 1), advance();
-#if !HOPPER
+#if !TMA
     await_copies();
 #endif
   }
@@ -128,7 +128,7 @@ template <int STAGES, int STAGE_BYTES, int READERS, int STORERS = 0, int BLOCKS 
     uint64_t* barrier = storage.empty + (stage < back ? stage + STAGES : stage) - back;
     __syncwarp();
     if (BLOCKS == 1 && lane_id() == 0) barrier_arrive(barrier);
-#if HOPPER
+#if TMA
     if (BLOCKS > 1 && lane_id() < BLOCKS) barrier_arrive_in_block(barrier, lane_id());
 #endif
   }

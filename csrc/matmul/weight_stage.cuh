@@ -22,10 +22,10 @@ template <int COUNT> struct WeightStage {
     const int inside = min(maps.tiles, ceil_div(weights.rows, TILE_ROWS) - first_tile);
     // TMA tiles that are not swizzled count their columns in 8 bytes.
     if (Decoder::RUNS > 1) ring.template copy_tma_tiles<COUNT * TILE_ROWS, 1>(stage, maps.codes, first_tile * TILE_ROWS, 64 * k_block, once);
-    else if (HOPPER) ring.template copy_tma_tiles<1, 1>(stage, maps.codes, first_tile, k_block * TILE_BYTES / 8, once);
+    else if (TMA) ring.template copy_tma_tiles<1, 1>(stage, maps.codes, first_tile, k_block * TILE_BYTES / 8, once);
     else ring.copy_runs(stage, TILE_BYTES, from.codes, from.run_stride, inside, TILE_BYTES);
     if constexpr (Decoder::SIDE_BYTES > 0) {
-      if (HOPPER) ring.template copy_tma_tiles<1, 1>(stage + CODE_BYTES, maps.side, first_tile, k_block * Decoder::SIDE_BYTES / 8, once);
+      if (TMA) ring.template copy_tma_tiles<1, 1>(stage + CODE_BYTES, maps.side, first_tile, k_block * Decoder::SIDE_BYTES / 8, once);
       else ring.copy_runs(stage + CODE_BYTES, Decoder::SIDE_BYTES, from.side, weights.k_blocks * Decoder::SIDE_BYTES, inside, Decoder::SIDE_BYTES);
     }
     ring.end_fill();

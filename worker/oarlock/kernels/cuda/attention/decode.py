@@ -47,7 +47,7 @@ class DecodeAttention:
             "decode_attention",
             head_defines(heads, pages) | defines,
             # A large batch has no neighbour to leave room for.
-            (gpu.sms * (2 if gpu.hopper and shape.tokens > BATCH_INVARIANT_TOKENS else 1), 1),
+            (gpu.sms * (2 if gpu.fits_two_kernels and shape.tokens > BATCH_INVARIANT_TOKENS else 1), 1),
             32 * warps + 32,
             shared_bytes=gpu.chained_shared_bytes,
             heads=heads_argument(qkv, heads, pages),

@@ -20,7 +20,7 @@ class PrefillAttention:
         tiles, tile_count = self._schedule.query_tiles()
         launcher.launch(
             "prefill_attention",
-            defines | {"WARPS": warps, "WARPGROUPS": int(gpu.has_wgmma)},
+            defines | {"WARPS": warps},
             (gpu.sms, 1),
             32 * (warps + (4 if defines["FP8_KV"] else 1)),
             shared_bytes=gpu.shared_bytes,

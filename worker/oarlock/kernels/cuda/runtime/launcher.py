@@ -26,7 +26,7 @@ class Launcher:
         self.gpu = gpu
         self.dtype = dtype
         self._compiler = Compiler(gpu.architecture, cache)
-        self._common_defines = (("HALF", int(dtype == torch.float16)), ("HOPPER", int(gpu.hopper)))
+        self._common_defines = (("HALF", int(dtype == torch.float16)), *gpu.defines.items())
         self._functions: dict[Variant, Any] = {}
         self._tensor_maps: dict[tuple[int, ...], bytes] = {}
         self._chain_runs = False  # The last kernel holds a part of every SM, and lets the next one start.
@@ -50,7 +50,7 @@ class Launcher:
         packed = ctypes.create_string_buffer(packer.size)
         packer.pack_into(packed, 0, arguments)
         if self._wanted is None:
-            self._run(variant, grid, threads, shared_bytes, overlap and self.gpu.hopper, packed)
+            self._run(variant, grid, threads, shared_bytes, overlap and self.gpu.dependent_launch, packed)
         else:
             self._wanted.add(variant)
 
@@ -65,7 +65,7 @@ class Launcher:
     ) -> None:
         """For a kernel whose blocks take their work in turn, of which `blocks` would have one share each."""
         gpu, few = self.gpu, step_tokens <= CHAIN_TOKENS
-        if gpu.hopper and few and self._chain_runs:
+        if gpu.dependent_launch and few and self._chain_runs:
             # It takes half of every SM like its neighbours, or two blocks of the next kernel could land on one.
             shared_bytes = gpu.chained_shared_bytes - _STATIC_SHARED_BYTES
             self.launch(
@@ -100,7 +100,7 @@ class Launcher:
     def _tma_matrix(self, tensor: Tensor, rows: int, tile_rows: int, strip_bytes: int) -> dict[str, Any]:
         columns = tensor.nbytes // rows // 2
         key = (tensor.data_ptr(), rows, columns, tile_rows, strip_bytes)
-        if self.gpu.hopper and key not in self._tensor_maps:
+        if self.gpu.tma and key not in self._tensor_maps:
             self._tensor_maps[key] = self._tensor_map(*key)
         return {"map": self._tensor_maps.get(key), "values": tensor, "rows": rows, "columns": columns}
 
