@@ -139,12 +139,12 @@ async def driver_before(model, start):
         while True:
             with closing(Replica(model.settings, LOOPBACK)) as replica, suppress(ChannelClosed, Hang):
                 await start((replica.address, replica.control_address, replica.secret))
-                await driver.fleet.keep(slot, replica, lambda progress: None)
+                await driver.service.fleet.keep(slot, replica, lambda progress: None)
 
     async with open_driver(model) as driver:
-        supervisors = asyncio.gather(*map(supervise, driver.fleet.replica_slots))
+        supervisors = asyncio.gather(*map(supervise, driver.service.fleet.replica_slots))
         try:
-            await driver.fleet.open()
+            await driver.service.fleet.open()
             yield driver
         finally:
             supervisors.cancel()

@@ -7,7 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from oarlock.core.settings import Settings
 from oarlock.models.spec import ModelSpec
 from oarlock.serving.access import Access
-from oarlock.serving.model import read_model
+from oarlock.serving.checkpoint import read_model
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 WORDS = ["▁", "▁Hello", "▁world", "aE", "Db", *"abcdeENDHlorw"]

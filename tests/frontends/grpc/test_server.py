@@ -15,7 +15,7 @@ from oarlock.api import limits
 from oarlock.api.generation_pb2_grpc import GenerationStub
 from oarlock.core.errors import StartupError
 from oarlock.frontends.driver import open_driver
-from oarlock.serving.fleet.fleet import SERVICE_NAME
+from oarlock.frontends.grpc.service import SERVICE_NAME
 from oarlock.serving.requests import admission, generation
 from tests.serving.expect import eventually, health, status
 from tests.serving.stand_in import silent

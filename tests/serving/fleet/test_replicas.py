@@ -156,7 +156,7 @@ def test_draining_refuses_new_calls_and_finishes_open_ones(drive_crew, backgroun
         stream = client.stream(token_ids=[5], max_tokens=500)
         tokens = next(stream).token_ids
         crew[0].stepping = False
-        draining = background(crew.driver.drain(60))
+        draining = background(crew.driver.service.drain(60))
         eventually(lambda: health(client.address) == "NOT_SERVING")
         with status("UNAVAILABLE", "stopping"):
             client.generate("a")

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from aiohttp import web
-from grpc import StatusCode
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
@@ -11,17 +10,17 @@ from prometheus_client.registry import Collector
 
 from oarlock.serving.access import Caller
 from oarlock.serving.fleet.fleet import Fleet
-from oarlock.serving.fleet.status import describe
-from oarlock.serving.requests.visit import Usage
+from oarlock.serving.fleet.status import replica_statuses
+from oarlock.serving.requests.admission import Usage
 
 _SECONDS = [step * 10.0**power for power in range(-3, 2) for step in (1, 2, 3, 5, 7.5)]
-_REPLICA_FIELDS = [
-    (GaugeMetricFamily, "running_requests", "Requests that hold a slot"),
-    (GaugeMetricFamily, "used_pages", "KV pages that requests hold"),
-    (GaugeMetricFamily, "total_pages", "KV pages in the pool"),
-    (CounterMetricFamily, "restarts", "Times that the replica was rebuilt"),
-    (CounterMetricFamily, "guesses", "Tokens that speculation guessed"),
-    (CounterMetricFamily, "right_guesses", "Guesses that were accepted"),
+_REPLICA_FIELDS = [  # Each metric's kind, name, field of ReplicaStatus, and help.
+    (GaugeMetricFamily, "running_requests", "running_requests", "Requests that hold a slot"),
+    (GaugeMetricFamily, "used_pages", "used_pages", "KV pages that requests hold"),
+    (GaugeMetricFamily, "total_pages", "total_pages", "KV pages in the pool"),
+    (CounterMetricFamily, "restarts", "restarts", "Times that the replica was rebuilt"),
+    (CounterMetricFamily, "guesses", "draft_tokens", "Tokens that speculation guessed"),
+    (CounterMetricFamily, "right_guesses", "accepted_tokens", "Guesses that were accepted"),
 ]
 
 
@@ -42,8 +41,8 @@ class Metrics(Collector):
             "oarlock_between_tokens_seconds", "Each call's mean", buckets=_SECONDS, registry=registry
         )
 
-    def observe(self, method: str, code: StatusCode, began: float, usage: Usage) -> None:
-        self._calls.labels(method, code.name).inc()
+    def observe(self, method: str, status: str, began: float, usage: Usage) -> None:
+        self._calls.labels(method, status).inc()
         self._prompt.inc(usage.prompt_tokens)
         self._cached.inc(usage.cached_tokens)
         self._output.inc(usage.output_tokens)
@@ -53,13 +52,13 @@ class Metrics(Collector):
             self._between_tokens.observe(usage.seconds_between_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        status = describe(self._fleet)
-        queued = status.waiting_requests + sum(each.open_requests - each.running_requests for each in status.replicas)
+        replicas = replica_statuses(self._fleet)
+        queued = self._fleet.router.waiting + sum(each.open_requests - each.running_requests for each in replicas)
         yield GaugeMetricFamily("oarlock_queued_requests", "Requests that wait for a slot or a replica", queued)
         yield GaugeMetricFamily("oarlock_serving_replicas", "Replicas that are up", len(self._fleet.router.replicas))
-        for kind, field, summary in _REPLICA_FIELDS:
-            family = kind(f"oarlock_{field}", summary, labels=["replica"])
-            for index, replica in enumerate(status.replicas):
+        for kind, name, field, summary in _REPLICA_FIELDS:
+            family = kind(f"oarlock_{name}", summary, labels=["replica"])
+            for index, replica in enumerate(replicas):
                 family.add_metric([str(index)], getattr(replica, field))
             yield family
 

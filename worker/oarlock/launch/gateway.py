@@ -59,7 +59,7 @@ async def serve_openai(model: ServedModel, driver: Driver, port: int, use: Calla
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-tokenizer-")))
         await asyncio.to_thread(write_tokenizer, model, folder)
         worker, worker_address = bind_grpc(LOOPBACK, 0, None)
-        VllmService(replace(model, folder=folder), driver.fleet, driver.gate, driver.service, passes).add_to(worker)
+        VllmService(driver.service, passes, replace(model, folder=folder)).add_to(worker)
         await worker.start()
         stack.push_async_callback(worker.stop, None)
         url, arguments = _arguments(model.settings, worker_address, key, folder)
@@ -67,7 +67,7 @@ async def serve_openai(model: ServedModel, driver: Driver, port: int, use: Calla
         headers = {"authorization": f"Bearer {key}"}
         session = ClientSession(url, headers=headers, connector=TCPConnector(limit=0), timeout=ClientTimeout())
         await stack.enter_async_context(session)
-        front = OpenAiFront(session, passes, model.name, model.encoder, driver.fleet.adapters)
+        front = OpenAiFront(session, passes, model.name, model.encoder, driver.service.fleet.adapters)
         await race(open_front(), _watch(process))
 
 

@@ -21,7 +21,8 @@ from oarlock.frontends.driver import open_driver
 from oarlock.launch.ray.cluster import Cluster, embedded_ray, joined_ray
 from oarlock.models.checks import check_draft, check_rank_count
 from oarlock.serving.access import Access
-from oarlock.serving.model import ServedModel, read_model
+from oarlock.serving.checkpoint import read_model
+from oarlock.serving.model import ServedModel
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate
 
@@ -83,8 +84,8 @@ async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.E
     from oarlock.launch.supervisor import supervise  # It imports Ray, which launch.cluster must be the first to do.
 
     async def use_when_ready() -> None:
-        await driver.fleet.open()
-        if (context := driver.fleet.require_open().max_context) < model.context:
+        await fleet.open()
+        if (context := fleet.require_open().max_context) < model.context:
             log.warning("The context is cut from %d to %d tokens, which is what fits", model.context, context)
         if not model.encoder:
             log.warning("%s has no tokenizer.json, so it is served by token ids", model.settings.model)
@@ -100,11 +101,12 @@ async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.E
 
     async def drain_when_told() -> None:
         await (drain or asyncio.Event()).wait()
-        log.info("Stopping, with %d calls to finish", driver.gate.open_calls)
-        await driver.drain(model.settings.drain_seconds)
+        log.info("Stopping, with %d calls to finish", driver.service.admission.open_calls)
+        await driver.service.drain(model.settings.drain_seconds)
 
     async with open_driver(model) as driver:
-        supervisors = (supervise(slot, driver.fleet, model, cluster) for slot in driver.fleet.replica_slots)
+        fleet = driver.service.fleet
+        supervisors = (supervise(slot, fleet, model, cluster) for slot in fleet.replica_slots)
         await race(use_when_ready(), drain_when_told(), *supervisors)
 
 

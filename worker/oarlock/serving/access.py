@@ -8,15 +8,20 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-import grpc
-
 from oarlock.api.limits import API_KEY_PATTERN
 from oarlock.core.errors import StartupError
-from oarlock.core.files import read_pem
 from oarlock.core.settings import Settings
-from oarlock.serving.errors import CallError
+from oarlock.serving.errors import CallError, ErrorKind
 
 log = logging.getLogger(__name__)
+
+
+class Credentials(NamedTuple):
+    """What a transport knows of a caller."""
+
+    connection: str  # Tells clients apart when keys and certificates cannot.
+    api_key: str | None = None
+    certificate: bytes = b""  # In DER. TLS has already verified it.
 
 
 class Caller(NamedTuple):
@@ -43,23 +48,15 @@ class Access:
         if self._keys and not self.tls and not _is_loopback(self._settings.host):
             log.warning("Without --tls-cert, API keys and prompts cross the network unencrypted")
 
-    def identify(self, connection: str, authorization: str = "", certificate: bytes = b"") -> Caller:
-        """`certificate` is in DER, and TLS has already verified it."""
+    def identify(self, credentials: Credentials) -> Caller:
+        connection, key, certificate = credentials
         tenant = certificate and sha256(certificate).digest()
         if self._keys:
-            scheme, _, key = authorization.partition(" ")
-            if scheme.lower() != "bearer" or (digest := _digest(key)) not in self._keys:
-                problem = "is not valid" if authorization else "is missing: send 'authorization: Bearer KEY'"
-                raise CallError(grpc.StatusCode.UNAUTHENTICATED, f"the API key {problem}")
+            if key is None or (digest := _digest(key)) not in self._keys:
+                problem = "is missing: send 'authorization: Bearer KEY'" if key is None else "is not valid"
+                raise CallError(ErrorKind.UNAUTHENTICATED, f"the API key {problem}")
             tenant += digest
         return Caller(tenant, hash(tenant if self._has_tenants else connection))
-
-    def grpc_credentials(self) -> grpc.ServerCredentials | None:
-        cert, key, authority = self._settings.tls_cert, self._settings.tls_key, self._settings.tls_client_ca
-        if not (cert and key):
-            return None
-        roots = read_pem(authority) if authority else None
-        return grpc.ssl_server_credentials([(read_pem(key), read_pem(cert))], roots, bool(roots))
 
 
 def _digest(key: str) -> bytes:

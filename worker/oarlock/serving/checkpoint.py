@@ -1,17 +1,21 @@
-"""What a checkpoint says about generating: generation_config.json, and the end-of-sequence ids of config.json."""
+"""Reads what the driver needs from a checkpoint's folder: its tokenizer, and what it says about generating."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from oarlock.api.limits import SAMPLING_RANGES
-from oarlock.core.errors import CheckpointError
+from oarlock.core.errors import CheckpointError, StartupError
 from oarlock.core.files import read_json
 from oarlock.core.requests import Sampling
+from oarlock.core.settings import Settings
+from oarlock.models.spec import ModelSpec
+from oarlock.serving.access import Access
 from oarlock.serving.errors import InvalidArgument
-from oarlock.serving.requests.checks import check_sampling, check_stops
+from oarlock.serving.model import Defaults, ServedModel
+from oarlock.serving.requests.intake import check_sampling, check_stops
+from oarlock.serving.text.tokenizer import TextEncoder
 
 _FILE = "generation_config.json"
 
@@ -45,11 +49,12 @@ _UNSUPPORTED: dict[str, object] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Defaults:
-    sampling: Sampling
-    stops: list[str]
-    eos_ids: frozenset[int]
+def read_model(settings: Settings, access: Access, folder: Path, spec: ModelSpec) -> ServedModel:
+    encoder = TextEncoder(folder, settings.chat_template) if (folder / "tokenizer.json").exists() else None
+    if settings.chat_template and not encoder:
+        raise StartupError(f"--chat-template needs a tokenizer, and {folder} has no tokenizer.json")
+    context = settings.max_context or spec.max_context
+    return ServedModel(settings, access, folder, spec.vocab_size, context, encoder, read_defaults(folder))
 
 
 def read_defaults(folder: Path) -> Defaults:

@@ -1,16 +1,32 @@
-from grpc import StatusCode
+"""Why a call failed. Each front end maps the kind to a status of its own."""
+
+from enum import Enum, auto
+
+
+class ErrorKind(Enum):
+    """Its names are the statuses in the metrics and the log."""
+
+    INVALID_ARGUMENT = auto()
+    UNAUTHENTICATED = auto()
+    PERMISSION_DENIED = auto()
+    NOT_FOUND = auto()
+    FAILED_PRECONDITION = auto()  # The server was not started for it.
+    RESOURCE_EXHAUSTED = auto()
+    CANCELLED = auto()
+    UNAVAILABLE = auto()
+    INTERNAL = auto()
 
 
 class CallError(Exception):
-    """Ends one call with a gRPC status."""
+    """Ends one call. The message is for its caller."""
 
-    def __init__(self, code: StatusCode, message: str) -> None:
+    def __init__(self, kind: ErrorKind, message: str) -> None:
         super().__init__(message)
-        self.code = code
+        self.kind = kind
 
 
 class InvalidArgument(CallError):
     """The message names the field."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(StatusCode.INVALID_ARGUMENT, message)
+        super().__init__(ErrorKind.INVALID_ARGUMENT, message)

@@ -3,12 +3,19 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from oarlock.core.errors import StartupError
+from oarlock.core.requests import Sampling
 from oarlock.core.settings import Settings
-from oarlock.models.spec import ModelSpec
 from oarlock.serving.access import Access
-from oarlock.serving.checkpoint import Defaults, read_defaults
 from oarlock.serving.text.tokenizer import TextEncoder
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    """From generation_config.json, and the end-of-sequence ids of config.json too."""
+
+    sampling: Sampling
+    stops: list[str]
+    eos_ids: frozenset[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +45,3 @@ class ServedModel:
     @property
     def drawable_eos_ids(self) -> tuple[int, ...]:
         return tuple(sorted(token for token in self.eos_ids if 0 <= token < self.token_limit))
-
-
-def read_model(settings: Settings, access: Access, folder: Path, spec: ModelSpec) -> ServedModel:
-    encoder = TextEncoder(folder, settings.chat_template) if (folder / "tokenizer.json").exists() else None
-    if settings.chat_template and not encoder:
-        raise StartupError(f"--chat-template needs a tokenizer, and {folder} has no tokenizer.json")
-    context = settings.max_context or spec.max_context
-    return ServedModel(settings, access, folder, spec.vocab_size, context, encoder, read_defaults(folder))

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from oarlock.api import generation_pb2 as pb
-from oarlock.serving.requests.constraints import ANY_OBJECT
+from oarlock.serving.types import ANY_OBJECT
 
 _DROPPED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
 

@@ -6,8 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from msgspec import structs
+
 from oarlock.api import generation_pb2 as pb
+from oarlock.frontends.grpc.messages import given_fields
 from oarlock.serving.access import Caller
+from oarlock.serving.errors import InvalidArgument
+from oarlock.serving.types import CONSTRAINT_KINDS, GenerateRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +20,14 @@ class Pass:
     caller: Caller | None = None
     extras: pb.GenerateRequest = field(default_factory=pb.GenerateRequest)  # What the gateway would drop.
     ended: asyncio.Future[None] | None = None  # Done when the caller has its answer, or has left.
+
+    def add_extras(self, request: GenerateRequest) -> GenerateRequest:
+        extras = given_fields(self.extras)
+        if request.constraint_kinds and extras.keys() & CONSTRAINT_KINDS:
+            raise InvalidArgument("structured_outputs cannot be used with response_format or a forced tool_choice")
+        if "logit_bias" in extras:
+            extras["logit_bias"] = {**request.logit_bias, **extras["logit_bias"]}
+        return structs.replace(request, **extras)
 
 
 class Passes:

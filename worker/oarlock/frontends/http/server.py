@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from oarlock.api.limits import MAX_MESSAGE_BYTES
+from oarlock.frontends.auth import http_credentials
 from oarlock.frontends.listening import cannot_listen, join_address
 from oarlock.serving.access import Access, Caller
 from oarlock.serving.errors import CallError
@@ -27,11 +28,8 @@ async def open_http(host: str, port: int, access: Access, routes: Iterable[Route
 
     def guard(handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def guarded(request: web.Request) -> web.StreamResponse:
-            tls = request.get_extra_info("ssl_object")
-            certificate = (tls and tls.getpeercert(binary_form=True)) or b""
             try:
-                # By host, since an HTTP client opens a connection for each call.
-                caller = access.identify(request.remote or "", request.headers.get("authorization", ""), certificate)
+                caller = access.identify(http_credentials(request))
             except CallError as error:
                 return error_response(401, str(error))
             return await handler(request, caller)

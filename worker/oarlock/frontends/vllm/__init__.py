@@ -1,1 +1,1 @@
-"""vLLM's gRPC service, as an adapter over our own."""
+"""vLLM's gRPC service, as an adapter over serving/."""

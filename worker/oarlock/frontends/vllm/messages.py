@@ -1,4 +1,4 @@
-"""vLLM's messages to ours, and back."""
+"""vLLM's messages to the Service's types, and back."""
 
 import json
 from collections import Counter
@@ -7,11 +7,10 @@ from typing import Any
 
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 
-from oarlock.api import generation_pb2 as pb
 from oarlock.core.requests import Sampling
 from oarlock.serving.errors import InvalidArgument
 from oarlock.serving.model import ServedModel
-from oarlock.serving.requests.constraints import ANY_OBJECT
+from oarlock.serving.types import ANY_OBJECT, CompletionEvent, GenerateRequest, Logprobs
 
 _LARGEST_INT32 = 2**31 - 1
 # Any other field that is set would change the answer, and is refused. Those on special tokens and on the stop string
@@ -25,35 +24,33 @@ _SAMPLING_FIELDS = {
 }  # fmt: skip
 
 
-def read_request(request: Any) -> pb.GenerateRequest:
+def read_request(request: Any) -> GenerateRequest:
     """Zero means unset, except where a field has presence."""
     given = request.sampling_params
     for message, known in ((request, _REQUEST_FIELDS), (given, _SAMPLING_FIELDS)):
         if others := [field.name for field, _ in message.ListFields() if field.name not in known]:
             raise InvalidArgument(f"{others[0]} is not supported")
-    try:
-        return pb.GenerateRequest(
-            prompt=request.text if request.HasField("text") else None,
-            token_ids=request.tokenized.input_ids,
-            max_tokens=given.max_tokens if given.HasField("max_tokens") else None,
-            n=given.n or 1,
-            seed=given.seed % 2**64 if given.HasField("seed") else None,
-            logprobs=given.logprobs if given.HasField("logprobs") else None,
-            temperature=given.temperature if given.HasField("temperature") else 1.0,
-            top_k=min(given.top_k, _LARGEST_INT32),
-            top_p=given.top_p or 1.0,
-            min_p=given.min_p,
-            repetition_penalty=given.repetition_penalty or 1.0,
-            presence_penalty=given.presence_penalty,
-            frequency_penalty=given.frequency_penalty,
-            logit_bias=given.logit_bias,
-            stop=given.stop,
-            stop_token_ids=given.stop_token_ids,
-            ignore_eos=given.ignore_eos,
-            **_constraint(given),
-        )
-    except ValueError as error:
-        raise InvalidArgument(f"max_tokens, n and token ids must be below 2^31: {error}") from error
+    return GenerateRequest(
+        prompt=request.text if request.HasField("text") else None,
+        token_ids=request.tokenized.input_ids,
+        stream=request.stream,
+        max_tokens=given.max_tokens if given.HasField("max_tokens") else None,
+        n=given.n or 1,
+        seed=given.seed % 2**64 if given.HasField("seed") else None,
+        logprobs=given.logprobs if given.HasField("logprobs") else None,
+        temperature=given.temperature if given.HasField("temperature") else 1.0,
+        top_k=min(given.top_k, _LARGEST_INT32),
+        top_p=given.top_p or 1.0,
+        min_p=given.min_p,
+        repetition_penalty=given.repetition_penalty or 1.0,
+        presence_penalty=given.presence_penalty,
+        frequency_penalty=given.frequency_penalty,
+        logit_bias=given.logit_bias,
+        stop=given.stop,
+        stop_token_ids=given.stop_token_ids,
+        ignore_eos=given.ignore_eos,
+        **_constraint(given),
+    )
 
 
 def _constraint(given: Any) -> dict[str, Any]:
@@ -61,7 +58,7 @@ def _constraint(given: Any) -> dict[str, Any]:
         case "json_schema" | "regex" | "grammar":
             return {field: getattr(given, field)}
         case "choice":
-            return {"choices": pb.Choices(texts=given.choice.choices)}
+            return {"choices": given.choice.choices}
     return {"json_schema": ANY_OBJECT} if given.json_object else {}
 
 
@@ -72,27 +69,27 @@ class Responses:
         self._streamed = streamed
         self._totals: Counter[int] = Counter()
 
-    def of(self, completion: pb.Completion) -> Iterator[Any]:
-        token_ids, index = completion.token_ids, completion.index
+    def of(self, event: CompletionEvent) -> Iterator[Any]:
+        token_ids, index = event.token_ids, event.index
         self._totals[index] += len(token_ids)
-        shared = {"index": index, "prompt_tokens": completion.prompt_tokens, "cached_tokens": completion.cached_tokens}
-        logprobs = _logprobs(completion) if completion.logprobs else None
+        shared = {"index": index, "prompt_tokens": event.prompt_tokens, "cached_tokens": event.cached_tokens}
+        logprobs = _logprobs(token_ids, event.logprobs) if event.logprobs else None
         if self._streamed and token_ids:
             chunk = vllm.GenerateStreamChunk(
                 token_ids=token_ids, completion_tokens=len(token_ids), output_logprobs=logprobs, **shared
             )
             yield vllm.GenerateResponse(chunk=chunk)
-        if completion.finish_reason:
+        if event.finish_reason:
             complete = vllm.GenerateComplete(
                 output_ids=token_ids,
-                finish_reason=completion.finish_reason,
+                finish_reason=event.finish_reason,
                 completion_tokens=self._totals[index],
                 output_logprobs=logprobs,
                 **shared,
             )
-            if completion.matched_stop:
-                complete.matched_stop_str = completion.matched_stop
-            elif completion.finish_reason == "stop":
+            if event.matched_stop:
+                complete.matched_stop_str = event.matched_stop
+            elif event.finish_reason == "stop":
                 complete.matched_token_id = token_ids[-1]
             yield vllm.GenerateResponse(complete=complete)
 
@@ -114,6 +111,6 @@ def model_info(model: ServedModel, context: int) -> Any:
     )
 
 
-def _logprobs(completion: pb.Completion) -> Any:
-    tops = [vllm.TopLogProbs(values=top.logprobs, token_ids=top.token_ids) for top in completion.top_logprobs]
-    return vllm.OutputLogProbs(token_logprobs=completion.logprobs, token_ids=completion.token_ids, top_logprobs=tops)
+def _logprobs(token_ids: list[int], logprobs: Logprobs) -> Any:
+    tops = [vllm.TopLogProbs(values=values, token_ids=top_ids) for top_ids, values in logprobs.top()]
+    return vllm.OutputLogProbs(token_logprobs=logprobs.chosen, token_ids=token_ids, top_logprobs=tops)

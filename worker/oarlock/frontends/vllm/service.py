@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -11,17 +11,15 @@ from google.protobuf.message_factory import GetMessageClass
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 
 from oarlock.core.plan import PAGE_TOKENS
-from oarlock.frontends.grpc.service import GenerationService, places
+from oarlock.frontends.grpc.calls import admit, authenticate, refuse
 from oarlock.frontends.http.passes import Pass, Passes
 from oarlock.frontends.vllm.messages import Responses, model_info, read_request
 from oarlock.frontends.vllm.tokenizer_files import archive_chunks, pack_tokenizer
 from oarlock.serving.access import Caller
-from oarlock.serving.errors import CallError, InvalidArgument
-from oarlock.serving.fleet.fleet import Fleet
+from oarlock.serving.errors import CallError, ErrorKind
 from oarlock.serving.model import ServedModel
-from oarlock.serving.requests.admission import Gate, refuse
-from oarlock.serving.requests.constraints import given_kinds
-from oarlock.serving.requests.generation import Call
+from oarlock.serving.requests.generation import Generation
+from oarlock.serving.service import Service
 
 _SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 SERVICE_NAME: str = _SERVICE.full_name
@@ -32,17 +30,15 @@ _GATEWAY = Caller(b"", 0)
 class VllmService:
     """With `passes` it serves our own gateway, which can send no key: there, only a pass buys a generation."""
 
-    def __init__(
-        self, model: ServedModel, fleet: Fleet, gate: Gate, generation: GenerationService, passes: Passes | None = None
-    ) -> None:
-        self._model = model
-        self._fleet = fleet
-        self._gate = gate
-        self._generation = generation
+    def __init__(self, service: Service, passes: Passes | None = None, model: ServedModel | None = None) -> None:
+        """`model` is the one to describe, if not the service's own."""
+        self._service = service
+        self._model = model or service.model
+        self._fleet = service.fleet
         self._passes = passes
         self._known_caller = _GATEWAY if passes else None
         self._began = time.monotonic()
-        self._calls: dict[tuple[bytes, str], set[Call]] = {}  # By tenant and request id, so none aborts another's.
+        self._open: dict[tuple[bytes, str], set[Generation]] = {}  # By tenant and id, so none aborts another's.
         self._archive: asyncio.Task[bytes] | None = None
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -61,38 +57,35 @@ class VllmService:
 
     async def Generate(self, request: Any, context: Any) -> None:
         held = await self._find_pass(request.request_id, context)
-        extras, choices = held.extras, places(request.sampling_params.n)
-        async with self._gate.admit(
-            context, "vllm.Generate", choices, extras.adapter, extras.request_id or request.request_id, held.caller
-        ) as visit:
-            message, responses = read_request(request), Responses(request.stream)
-            if given_kinds(message) and given_kinds(extras):
-                raise InvalidArgument("structured_outputs cannot be used with response_format or a forced tool_choice")
-            message.MergeFrom(extras)
-            call = await self._generation.start(message, visit, request.stream)
+        request_id = held.extras.request_id or request.request_id
+        async with (
+            admit(self._service, context, "vllm.Generate", request_id, held.caller) as call,
+            self._service.generate(call, held.add_extras(read_request(request))) as generation,
+        ):
             if held.ended:  # The gateway misses a stream's caller only when it next writes.
-                held.ended.add_done_callback(lambda _: _abort(call))
-            with closing(call), self._abortable((self._known_caller or visit.caller).tenant, request.request_id, call):
-                async for completion in call.completions():
-                    for response in responses.of(completion):
+                held.ended.add_done_callback(lambda _: generation.abort())
+            responses = Responses(request.stream)
+            with self._abortable((self._known_caller or call.caller).tenant, request.request_id, generation):
+                async for event in generation:
+                    for response in responses.of(event):
                         await context.write(response)
 
     async def Abort(self, request: Any, context: Any) -> Any:
-        caller = self._known_caller or await self._gate.authenticate(context)
+        caller = self._known_caller or await authenticate(self._service, context)
         for request_id in request.request_ids:
-            for call in self._calls.get((caller.tenant, request_id), ()):
-                _abort(call)
+            for generation in self._open.get((caller.tenant, request_id), ()):
+                generation.abort()
         return vllm.AbortResponse()
 
     async def HealthCheck(self, request: Any, context: Any) -> Any:
         return vllm.HealthCheckResponse(healthy=self._fleet.serving)
 
     async def GetModelInfo(self, request: Any, context: Any) -> Any:
-        async with self._gate.admit(context, "vllm.GetModelInfo", caller=self._known_caller) as visit:
-            return model_info(self._model, visit.capacity)
+        async with admit(self._service, context, "vllm.GetModelInfo", caller=self._known_caller) as call:
+            return model_info(self._model, call.capacity)
 
     async def GetServerInfo(self, request: Any, context: Any) -> Any:
-        async with self._gate.admit(context, "vllm.GetServerInfo", caller=self._known_caller):
+        async with admit(self._service, context, "vllm.GetServerInfo", caller=self._known_caller):
             settings = self._model.settings
             return vllm.GetServerInfoResponse(
                 active_requests=sum(len(replica.requests) for replica in self._fleet.router.replicas),
@@ -103,9 +96,9 @@ class VllmService:
             )
 
     async def GetTokenizer(self, request: Any, context: Any) -> None:
-        async with self._gate.admit(context, "vllm.GetTokenizer", caller=self._known_caller):
+        async with admit(self._service, context, "vllm.GetTokenizer", caller=self._known_caller):
             if not self._model.encoder:
-                raise CallError(grpc.StatusCode.FAILED_PRECONDITION, "this model has no tokenizer")
+                raise CallError(ErrorKind.FAILED_PRECONDITION, "this model has no tokenizer")
             self._archive = self._archive or asyncio.create_task(asyncio.to_thread(pack_tokenizer, self._model))
             for chunk in archive_chunks(await asyncio.shield(self._archive)):
                 await context.write(chunk)
@@ -115,19 +108,15 @@ class VllmService:
             return Pass()
         if held := self._passes.find(request_id):
             return held
-        await refuse(context, CallError(grpc.StatusCode.UNAUTHENTICATED, "this port serves only the OpenAI port"))
+        await refuse(context, CallError(ErrorKind.UNAUTHENTICATED, "this port serves only the OpenAI port"))
 
     @contextmanager
-    def _abortable(self, tenant: bytes, request_id: str, call: Call) -> Iterator[None]:
-        calls = self._calls.setdefault((tenant, request_id), set())
-        calls.add(call)
+    def _abortable(self, tenant: bytes, request_id: str, generation: Generation) -> Iterator[None]:
+        generations = self._open.setdefault((tenant, request_id), set())
+        generations.add(generation)
         try:
             yield
         finally:
-            calls.remove(call)
-            if not calls:
-                del self._calls[tenant, request_id]
-
-
-def _abort(call: Call) -> None:
-    call.fail(CallError(grpc.StatusCode.CANCELLED, "the request was aborted"))
+            generations.remove(generation)
+            if not generations:
+                del self._open[tenant, request_id]

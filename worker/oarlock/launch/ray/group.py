@@ -67,10 +67,8 @@ class RankGroup:
         order = sorted(
             range(ranks), key=lambda index: (placements[index].host != self._cluster.host, placements[index])
         )
-        self._actors, self._placements = (
-            [self._actors[index] for index in order],
-            [placements[index] for index in order],
-        )
+        self._actors = [self._actors[index] for index in order]
+        self._placements = [placements[index] for index in order]
 
     async def start(self, model: ServedModel, replica: Replica) -> None:
         hosts, scratch = [placement.host for placement in self._placements], self._cluster.scratch

@@ -3,13 +3,11 @@
 import json
 from pathlib import Path
 
-from grpc import StatusCode
-
 from oarlock.api.limits import MAX_ADAPTER_BYTES
 from oarlock.core.errors import CheckpointError
 from oarlock.core.files import read_json
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS, AdapterPiece, ReadAdapter, ToControl
-from oarlock.serving.errors import CallError, InvalidArgument
+from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument
 
 _PIECE_BYTES = 1 << 18
 
@@ -29,7 +27,7 @@ def _find(folder: Path, name: str, root: Path | None) -> Path:
     path = (folder / name).resolve()
     # resolve() stops following links at a loop, and then tidies away a ".." after it. So resolve what is left.
     if root and not (path.is_relative_to(root) and path == path.resolve()):
-        raise CallError(StatusCode.PERMISSION_DENIED, "path leads outside the server's --lora-folder")
+        raise CallError(ErrorKind.PERMISSION_DENIED, "path leads outside the server's --lora-folder")
     if not path.is_file():
         raise InvalidArgument(f"the adapter's folder has no {name}")
     if path.stat().st_size > MAX_ADAPTER_BYTES:

@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from grpc import StatusCode
-
 from oarlock.api.limits import MAX_ADAPTER_NAME_CHARACTERS, MAX_ADAPTERS
 from oarlock.comm.channel import ChannelClosed
 from oarlock.core.messages import DropAdapter, ToControl
-from oarlock.serving.errors import CallError, InvalidArgument
+from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument
 from oarlock.serving.fleet.adapter_files import read_adapter_files
 from oarlock.serving.fleet.replica import Replica
 from oarlock.serving.fleet.router import Router
@@ -58,7 +56,7 @@ class Adapters:
     async def _load(self, name: str, folder: Path, root: Path | None) -> None:
         async with self._sending:
             if name not in self.named and len(self.named) >= MAX_ADAPTERS:
-                raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the server has {MAX_ADAPTERS} adapters loaded")
+                raise CallError(ErrorKind.RESOURCE_EXHAUSTED, f"the server has {MAX_ADAPTERS} adapters loaded")
             adapter_id = next(self._ids)
             self._files[adapter_id] = files = await asyncio.to_thread(read_adapter_files, folder, adapter_id, root)
             with self._held(adapter_id):
@@ -67,7 +65,7 @@ class Adapters:
                 if errors := [answer for answer in answers if isinstance(answer, str)]:
                     raise InvalidArgument(errors[0])
                 if None not in answers:
-                    raise CallError(StatusCode.UNAVAILABLE, "no replica is up to read the adapter")
+                    raise CallError(ErrorKind.UNAVAILABLE, "no replica is up to read the adapter")
                 if name in self.named:
                     self.unload(name)
                 self.named[name] = adapter_id
@@ -75,7 +73,7 @@ class Adapters:
 
     def _find(self, field: str, name: str) -> int:
         if name not in self.named:
-            raise CallError(StatusCode.NOT_FOUND, f"{field}={name[:MAX_ADAPTER_NAME_CHARACTERS]!r} is not loaded")
+            raise CallError(ErrorKind.NOT_FOUND, f"{field}={name[:MAX_ADAPTER_NAME_CHARACTERS]!r} is not loaded")
         return self.named[name]
 
     @contextmanager

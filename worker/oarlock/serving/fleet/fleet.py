@@ -1,25 +1,18 @@
 """The replicas over time: which are up, and so whether the server takes calls."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from grpc import StatusCode
-from grpc_health.v1 import health
-from grpc_health.v1.health_pb2 import HealthCheckResponse
-
-from oarlock.api import generation_pb2 as pb
 from oarlock.core.errors import StartupError
 from oarlock.core.messages import Progress, Ready
 from oarlock.core.settings import Settings
 from oarlock.core.tasks import race
-from oarlock.serving.errors import CallError
+from oarlock.serving.errors import CallError, ErrorKind
 from oarlock.serving.fleet.adapters import Adapters
 from oarlock.serving.fleet.replica import Replica
 from oarlock.serving.fleet.router import Router
-
-SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Generation"].full_name
 
 # Opening a library silences a rank, and for longest when it is not yet in the page cache.
 _FIRST_LOAD_PATIENCE, _RELOAD_PATIENCE = 20, 3
@@ -42,7 +35,7 @@ class Fleet:
         self.replica_slots = [ReplicaSlot(index) for index in range(settings.replicas)]
         self.router = Router()
         self.adapters = Adapters(self.router)
-        self.health = health.aio.HealthServicer()
+        self.health_listeners: list[Callable[[bool], Awaitable[None]]] = []  # Each is told of `serving`.
         self.opened = False
         self._settings = settings
         self._refusal: str | None = "the model is loading"
@@ -55,7 +48,7 @@ class Fleet:
     def require_open(self) -> Ready:
         """What the smallest replica can hold. Calls are taken while every replica is being rebuilt, and wait."""
         if self._refusal:
-            raise CallError(StatusCode.UNAVAILABLE, self._refusal)
+            raise CallError(ErrorKind.UNAVAILABLE, self._refusal)
         return min((slot.ready for slot in self.replica_slots if slot.ready), key=lambda ready: ready.max_context)
 
     async def open(self) -> None:
@@ -95,6 +88,5 @@ class Fleet:
             await self.report_health()
 
     async def report_health(self) -> None:
-        state = HealthCheckResponse.SERVING if self.serving else HealthCheckResponse.NOT_SERVING
-        for name in (health.OVERALL_HEALTH, SERVICE_NAME):
-            await self.health.set(name, state)
+        for listener in self.health_listeners:
+            await listener(self.serving)

@@ -5,9 +5,8 @@ import itertools
 import logging
 import secrets
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from grpc import StatusCode
 from msgspec.structs import replace
 
 from oarlock.comm.channel import AsyncChannel, AsyncListener, ChannelClosed
@@ -27,9 +26,11 @@ from oarlock.core.messages import (
 )
 from oarlock.core.settings import Settings
 from oarlock.core.tasks import race
-from oarlock.serving.errors import CallError
-from oarlock.serving.fleet.ticket import TrackedRequest
+from oarlock.serving.errors import CallError, ErrorKind
 from oarlock.serving.fleet.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from oarlock.serving.fleet.router import TrackedRequest
 
 log = logging.getLogger(__name__)
 
@@ -103,20 +104,20 @@ class Replica:
         assert self._channel
         self._channel.send(message)
 
-    def submit(self, tracked: TrackedRequest, request_id: int) -> None:
+    def submit(self, tracked: "TrackedRequest", request_id: int) -> None:
         request = tracked.request
         # A rebuilt replica may have found a little less memory than the one that the request was checked against.
         room = self.ready.max_context - len(request.token_ids)
         if room < (0 if request.score else len(tracked.output_ids) + 1):
             message = f"the KV pool now holds only {self.ready.max_context} tokens"
-            return tracked.recipient.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, message))
+            return tracked.recipient.fail(CallError(ErrorKind.RESOURCE_EXHAUSTED, message))
         tracked.id = request_id
         self.requests[tracked.id] = tracked
         self.send(
             replace(request, id=tracked.id, output_ids=tracked.output_ids, max_tokens=min(request.max_tokens, room))
         )
 
-    def cancel(self, tracked: TrackedRequest) -> None:
+    def cancel(self, tracked: "TrackedRequest") -> None:
         """Does nothing for a request that is not running here."""
         if self.requests.pop(tracked.id, None):
             self.send(Cancel(tracked.id))
@@ -141,12 +142,8 @@ class Replica:
                     self._answers.put_nowait(message)
 
     def _deliver(self, message: Outputs) -> None:
-        self.used_pages, self.draft_tokens, self.accepted_tokens = (
-            message.used_pages,
-            message.draft_tokens,
-            message.accepted_tokens,
-        )
-        self.running = message.running
+        self.used_pages, self.running = message.used_pages, message.running
+        self.draft_tokens, self.accepted_tokens = message.draft_tokens, message.accepted_tokens
         requests = self.requests
         for output in message.outputs:
             if tracked := requests.pop(output.id, None) if output.finish else requests.get(output.id):
@@ -155,5 +152,5 @@ class Replica:
                     tracked.recipient.add(tracked.index, output)
                 except Exception:  # One call's trouble must not end the relay for all.
                     log.exception("Could not handle the output of request %d", output.id)
-                    error = CallError(StatusCode.INTERNAL, "the server could not handle the model's output")
+                    error = CallError(ErrorKind.INTERNAL, "the server could not handle the model's output")
                     tracked.recipient.fail(error)

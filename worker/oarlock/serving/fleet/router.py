@@ -6,18 +6,37 @@ alone on an empty replica. A few tokens there clear it; two more losses end it.
 
 import itertools
 from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Protocol
 
-from grpc import StatusCode
-
-from oarlock.serving.errors import CallError
+from oarlock.core.requests import Output, Request
+from oarlock.serving.errors import CallError, ErrorKind
 from oarlock.serving.fleet.prefixes import RecentPrefixes, page_keys
 from oarlock.serving.fleet.replica import Replica
-from oarlock.serving.fleet.ticket import TrackedRequest
 
 _FAILURES_TO_SUSPECT = 2
 _FAILURES_TO_END = 4
 _CLEARING_TOKENS = 8
 _TOKENS_A_REQUEST = 256  # An open request counts against a replica as much as this many prompt tokens that it lacks.
+
+
+class Recipient(Protocol):
+    def add(self, index: int, output: Output) -> None: ...
+
+    def fail(self, error: CallError) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class TrackedRequest:
+    """A request as the driver remembers it, which is enough to continue it on any replica."""
+
+    request: Request
+    recipient: Recipient
+    index: int  # Among the recipient's requests.
+    id: int = -1  # A new one each time it is sent to a replica, so that outputs of an earlier run are ignored.
+    output_ids: list[int] = field(default_factory=list)
+    failures: int = 0  # Replicas lost under it, with too few tokens between them to clear it.
+    tokens_at_failure: int = 0
 
 
 class Router:
@@ -61,7 +80,7 @@ class Router:
         replica.requests.clear()
         for tracked in ended:
             message = f"{_FAILURES_TO_END} replicas in a row failed while running this request"
-            tracked.recipient.fail(CallError(StatusCode.INTERNAL, message))
+            tracked.recipient.fail(CallError(ErrorKind.INTERNAL, message))
         self.dispatch()
 
     def fail_waiting(self, error: CallError) -> None:

@@ -1,25 +1,38 @@
-"""The reply to GetStatus."""
+"""The fleet's state at one moment, for status calls and metrics."""
 
-from msgspec.structs import asdict
+from typing import Literal
 
-from oarlock.api import generation_pb2 as pb
+from msgspec import Struct
+
+from oarlock.core.messages import RankStatus
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.serving.fleet.fleet import Fleet, ReplicaSlot
 
 
-def describe(fleet: Fleet) -> pb.Status:
-    replicas = [_describe_slot(slot, up=slot.replica in fleet.router.replicas) for slot in fleet.replica_slots]
-    return pb.Status(replicas=replicas, waiting_requests=fleet.router.waiting)
+class ReplicaStatus(Struct):
+    state: Literal["serving", "loading", "down"]
+    restarts: int
+    last_failure: str
+    ranks: list[RankStatus] = []
+    open_requests: int = 0
+    running_requests: int = 0  # The other open ones queue.
+    used_pages: int = 0
+    total_pages: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
-def _describe_slot(slot: ReplicaSlot, up: bool) -> pb.ReplicaStatus:
-    status = pb.ReplicaStatus(state="down", restarts=slot.restarts, last_failure=slot.last_failure)
+def replica_statuses(fleet: Fleet) -> list[ReplicaStatus]:
+    return [_describe(slot, up=slot.replica in fleet.router.replicas) for slot in fleet.replica_slots]
+
+
+def _describe(slot: ReplicaSlot, up: bool) -> ReplicaStatus:
+    status = ReplicaStatus("down", slot.restarts, slot.last_failure)
     if replica := slot.replica:
-        status.state = "serving" if up else "loading"
-        status.ranks.extend(pb.RankStatus(**asdict(rank)) for rank in replica.ranks)
+        status.state, status.ranks = "serving" if up else "loading", replica.ranks
         if up:
             status.open_requests, status.used_pages = len(replica.requests), replica.used_pages
             status.running_requests = min(replica.running, status.open_requests)  # It hears of a cancel later.
-            status.guesses, status.right_guesses = replica.draft_tokens, replica.accepted_tokens
+            status.draft_tokens, status.accepted_tokens = replica.draft_tokens, replica.accepted_tokens
             status.total_pages = replica.ready.kv_tokens // PAGE_TOKENS
     return status

@@ -1,113 +1,118 @@
-"""What every call passes on its way in and out, whichever service it came to."""
+"""What every call passes on its way in and out, whichever front end it came to: keys, limits, metrics and the log."""
 
 import asyncio
 import logging
 import secrets
-import ssl
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, NoReturn
-
-from grpc import StatusCode
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from oarlock.api.limits import MAX_ID_CHARACTERS, MAX_OPEN_CALLS
 from oarlock.core.settings import Settings
-from oarlock.serving.access import Access, Caller
-from oarlock.serving.errors import CallError
+from oarlock.serving.access import Access, Caller, Credentials
+from oarlock.serving.errors import CallError, ErrorKind
 from oarlock.serving.fleet.fleet import Fleet
-from oarlock.serving.requests.checks import check_id
-from oarlock.serving.requests.quota import Quota
-from oarlock.serving.requests.visit import CallContext, Usage
 
 log = logging.getLogger(__name__)
 
-_MAX_STATUS_CHARACTERS = 500  # A longer status may not fit a client's metadata limit.
 _LATEST_DUE_SECONDS = 600.0  # Or calls with deadlines could pass one without for ever.
 
-Observer = Callable[[str, StatusCode, float, Usage], None]  # A call's method, status, start and usage.
+
+@dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0  # Over all choices.
+    first_token_at: float | None = None
+    seconds_between_tokens: float | None = None  # The first choice's mean.
 
 
-class Gate:
+@dataclass(frozen=True, slots=True)
+class CallContext:
+    """One admitted call: what it was granted, and what it came to. It holds none of its text or tokens."""
+
+    caller: Caller
+    capacity: int  # The longest sequence that a replica can hold.
+    due: float  # On time.monotonic(), as are Usage's times.
+    usage: Usage
+
+
+Observer = Callable[[str, str, float, Usage], None]  # A call's method, status, start and usage.
+
+
+class Admission:
     def __init__(self, settings: Settings, access: Access, fleet: Fleet) -> None:
         self.open_calls = 0
         self.observer: Observer | None = None
         self._log_requests = settings.log_requests
         self._access = access
         self._fleet = fleet
-        self._quota = Quota(settings)
+        self._max_requests = settings.most_requests
+        self._max_of_one_client = self._max_requests - settings.max_queue // 4  # So that none can shut the others out.
+        self._requests = 0
+        self._requests_of: Counter[int] = Counter()
 
-    async def authenticate(self, context: Any) -> Caller:
-        """For calls that are answered in any state of the server."""
-        try:
-            return self._identify(context)
-        except CallError as error:
-            await refuse(context, error)
-
-    @asynccontextmanager
-    async def admit(
-        self,
-        context: Any,
-        method: str,
-        requests: int = 0,
-        adapter: str = "",
-        request_id: str = "",
-        caller: Caller | None = None,
-    ) -> AsyncIterator[CallContext]:
-        """Holds room for `requests`, and turns a CallError into the call's status. Give `caller` if already known."""
-        began, usage, code = time.monotonic(), Usage(), StatusCode.UNKNOWN
+    @contextmanager
+    def admit(
+        self, method: str, sender: Credentials | Caller, request_id: str, timeout: float | None
+    ) -> Iterator[CallContext]:
+        began, usage, status = time.monotonic(), Usage(), "UNKNOWN"
         self.open_calls += 1
         try:
-            caller = caller or self._identify(context)
-            check_id("request_id", request_id)
+            caller = sender if isinstance(sender, Caller) else self._access.identify(sender)
             if self.open_calls > MAX_OPEN_CALLS:
-                raise CallError(StatusCode.RESOURCE_EXHAUSTED, f"the server has {MAX_OPEN_CALLS} calls open")
-            capacity = self._fleet.require_open().max_context
-            due = began + min(context.time_remaining() or _LATEST_DUE_SECONDS, _LATEST_DUE_SECONDS)
-            self._quota.take(caller.client, requests)
-            try:
-                with self._fleet.adapters.use(adapter) as adapter_id:
-                    yield CallContext(caller, capacity, adapter_id, due, usage)
-            finally:
-                self._quota.give_back(caller.client, requests)
-            code = StatusCode.OK
+                raise CallError(ErrorKind.RESOURCE_EXHAUSTED, f"the server has {MAX_OPEN_CALLS} calls open")
+            due = began + min(timeout or _LATEST_DUE_SECONDS, _LATEST_DUE_SECONDS)
+            yield CallContext(caller, self._fleet.require_open().max_context, due, usage)
+            status = "OK"
         except CallError as error:
-            code = error.code
-            await refuse(context, error)
+            status = error.kind.name
+            raise
         except asyncio.CancelledError:
-            code = StatusCode.CANCELLED
+            status = ErrorKind.CANCELLED.name
             raise
         finally:
             self.open_calls -= 1
             if self.observer:
-                self.observer(method, code, began, usage)
-            if self._log_requests or code is StatusCode.INTERNAL:
-                _log_call(method, request_id, code, began, usage)
+                self.observer(method, status, began, usage)
+            if (faulty := status == ErrorKind.INTERNAL.name) or self._log_requests:
+                _log_call(logging.ERROR if faulty else logging.INFO, method, request_id, status, began, usage)
 
-    def _identify(self, context: Any) -> Caller:
-        if not self._access.guarded:
-            return self._access.identify(context.peer())
-        authorization = dict(context.invocation_metadata()).get("authorization", "")
-        chain = context.auth_context().get("x509_pem_cert") if self._access.tls else None
-        certificate = ssl.PEM_cert_to_DER_cert(chain[0].decode()) if chain else b""
-        return self._access.identify(context.peer(), authorization, certificate)
+    @contextmanager
+    def reserve(self, call: CallContext, requests: int) -> Iterator[None]:
+        """Holds room in the queue, within the server's limit and the client's."""
+        client, held = call.caller.client, self._requests_of
+        if self._requests + requests > self._max_requests:
+            raise _full(f"the server has {self._requests} requests open", requests, self._max_requests)
+        if held[client] + requests > self._max_of_one_client:
+            raise _full(f"this client has {held[client]} requests open", requests, self._max_of_one_client)
+        self._requests += requests
+        held[client] += requests
+        try:
+            yield
+        finally:
+            self._requests -= requests
+            held[client] -= requests
+            if not held[client]:
+                del held[client]
 
 
-async def refuse(context: Any, error: CallError) -> NoReturn:
-    """gRPC's abort raises, with the error as the call's status."""
-    raise await context.abort(error.code, str(error)[:_MAX_STATUS_CHARACTERS])
+def _full(state: str, requests: int, limit: int) -> CallError:
+    return CallError(ErrorKind.RESOURCE_EXHAUSTED, f"the queue is full: {state}; {requests} more would pass {limit}")
 
 
-def _log_call(method: str, request_id: str, code: StatusCode, began: float, usage: Usage) -> None:
-    """Without the status's message, which may quote the request."""
+def _log_call(level: int, method: str, request_id: str, status: str, began: float, usage: Usage) -> None:
+    """Without the error's message, which may quote the request."""
     fields = {
         "request_id": request_id[:MAX_ID_CHARACTERS] or secrets.token_hex(8),
         "method": method,
-        "status": code.name,
+        "status": status,
         "seconds": round(time.monotonic() - began, 4),
         "first_token_seconds": usage.first_token_at and round(usage.first_token_at - began, 4),
         "prompt_tokens": usage.prompt_tokens,
         "cached_tokens": usage.cached_tokens,
         "output_tokens": usage.output_tokens,
     }
-    log.log(logging.ERROR if code is StatusCode.INTERNAL else logging.INFO, "Call ended", extra={"fields": fields})
+    log.log(level, "Call ended", extra={"fields": fields})

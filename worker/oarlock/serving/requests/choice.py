@@ -1,11 +1,11 @@
-from oarlock.api import generation_pb2 as pb
 from oarlock.core.requests import Output
 from oarlock.serving.text.detokenizer import Detokenizer
 from oarlock.serving.text.stops import StopFilter
+from oarlock.serving.types import CompletionEvent, Logprobs
 
 
 class Choice:
-    """Gathers one request's outputs, as text too, until they are taken as one message."""
+    """Gathers one request's outputs, as text too, until they are taken as one event."""
 
     def __init__(self, index: int, prompt_tokens: int, detokenizer: Detokenizer | None, stops: list[str]) -> None:
         self._index = index
@@ -13,7 +13,7 @@ class Choice:
         self._cached_tokens = 0
         self._detokenizer = detokenizer
         self._stops = StopFilter(stops)
-        self._message = pb.Completion()
+        self._logprobs: Logprobs | None = None
         self._token_ids: list[int] = []
         self._pieces: list[str] = []
         self.unread = 0  # In entries, as api.limits counts them.
@@ -26,24 +26,25 @@ class Choice:
         self._token_ids += output.token_ids[:count]
         self.unread += count
         if output.logprobs:
-            self._message.logprobs.extend(output.logprobs[:count])
-        if output.top_logprobs:
-            for top in filter(None, output.top_logprobs[:count]):
-                token_ids, logprobs = zip(*top, strict=True)
-                self._message.top_logprobs.add(token_ids=token_ids, logprobs=logprobs)
+            logprobs = self._logprobs = self._logprobs or Logprobs()
+            logprobs.chosen.extend(output.logprobs[:count])
+            for top in filter(None, (output.top_logprobs or [])[:count]):
+                logprobs.add_top(top)
                 self.unread += len(top)
 
-    def take(self) -> pb.Completion:
-        message = self._message
-        message.index = self._index
-        message.text = "".join(self._pieces)
-        message.token_ids.extend(self._token_ids)
-        if self.finish:
-            message.finish_reason, message.matched_stop = self.finish, self._stops.stopped
-        message.prompt_tokens = self._prompt_tokens
-        message.cached_tokens = self._cached_tokens
-        self._message, self._token_ids, self._pieces, self.unread = pb.Completion(), [], [], 0
-        return message
+    def take(self) -> CompletionEvent:
+        event = CompletionEvent(
+            index=self._index,
+            text="".join(self._pieces),
+            token_ids=self._token_ids,
+            logprobs=self._logprobs,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            finish_reason=self.finish or "",
+            matched_stop=self._stops.stopped,
+        )
+        self._logprobs, self._token_ids, self._pieces, self.unread = None, [], [], 0
+        return event
 
     def _add_text(self, detokenizer: Detokenizer, output: Output) -> int:
         """Returns how many of the tokens count: none do after a stop string."""

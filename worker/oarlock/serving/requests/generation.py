@@ -1,26 +1,23 @@
-"""One call's requests, from submitting them to the last message."""
+"""One job's requests, from submitting them to the last event."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from grpc import StatusCode
-
-from oarlock.api import generation_pb2 as pb
 from oarlock.api.limits import MAX_REPLY_ENTRIES, MAX_UNREAD_ENTRIES
 from oarlock.core.requests import Output
-from oarlock.serving.errors import CallError
-from oarlock.serving.fleet.router import Router
-from oarlock.serving.fleet.ticket import TrackedRequest
+from oarlock.serving.errors import CallError, ErrorKind
+from oarlock.serving.fleet.router import Router, TrackedRequest
 from oarlock.serving.requests.choice import Choice
 from oarlock.serving.requests.intake import Job
 from oarlock.serving.requests.pacer import Pacer
 from oarlock.serving.text.detokenizer import Detokenizer
 from oarlock.serving.text.tokenizer import TextEncoder
+from oarlock.serving.types import CompletionEvent
 
 
-class Call:
-    """With a pacer it is a stream; without one it yields each choice whole. Its owner must close it."""
+class Generation:
+    """Iterate over it for its events: with a pacer a stream, and without one each choice whole. It must be closed."""
 
     def __init__(self, job: Job, router: Router, encoder: TextEncoder | None, pacer: Pacer | None) -> None:
         self._job = job
@@ -29,7 +26,7 @@ class Call:
         self._pacer = pacer
         self._unread_limit = MAX_UNREAD_ENTRIES if pacer else MAX_REPLY_ENTRIES // len(job.requests)
         self._choices: list[Choice] = []
-        self._requests: list[TrackedRequest] = []
+        self._tracked: list[TrackedRequest] = []
         self._sendable: dict[Choice, None] = {}  # A set that keeps its order.
         self._wake = asyncio.Event()
         self._generates = not job.requests[0].score
@@ -37,7 +34,7 @@ class Call:
         self._error: CallError | None = None
         self._submit(0)
 
-    async def completions(self) -> AsyncIterator[pb.Completion]:
+    async def __aiter__(self) -> AsyncIterator[CompletionEvent]:
         unfinished = len(self._job.requests)
         while unfinished:
             await self._wake.wait()
@@ -50,21 +47,25 @@ class Call:
             if error:
                 raise error
 
+    def abort(self) -> None:
+        """For a task other than the one that iterates."""
+        self.fail(CallError(ErrorKind.CANCELLED, "the request was aborted"))
+
     def add(self, index: int, output: Output) -> None:
         choice = self._choices[index]
         if output.finish == "non_finite":
-            return self.fail(CallError(StatusCode.INTERNAL, "the model's logits were not finite"))
+            return self.fail(CallError(ErrorKind.INTERNAL, "the model's logits were not finite"))
         if output.error:
-            code = StatusCode.INVALID_ARGUMENT if output.finish == "refused" else StatusCode.INTERNAL
-            return self.fail(CallError(code, output.error))
+            kind = ErrorKind.INVALID_ARGUMENT if output.finish == "refused" else ErrorKind.INTERNAL
+            return self.fail(CallError(kind, output.error))
         if choice.unread >= self._unread_limit:
             excess = "the client has stopped reading" if self._pacer else "the reply is too large for one message"
-            return self.fail(CallError(StatusCode.RESOURCE_EXHAUSTED, f"{excess}: {choice.unread} entries are unsent"))
+            return self.fail(CallError(ErrorKind.RESOURCE_EXHAUSTED, f"{excess}: {choice.unread} entries are unsent"))
         choice.add(output)
         if choice.finish:
             if not index:
                 self._time_tokens()
-            self._router.cancel(self._requests[index])  # After a stop string it is still running.
+            self._router.cancel(self._tracked[index])  # After a stop string it is still running.
             self._sendable[choice] = None
             self._wake.set()
         elif self._pacer and choice not in self._sendable:
@@ -73,8 +74,10 @@ class Call:
         if not self._begun:
             self._begun = True
             usage = self._job.usage
-            usage.prompt_tokens, usage.cached_tokens = len(self._job.requests[0].token_ids), output.cached_tokens
-            usage.first_token_at = time.monotonic() if self._generates else None
+            usage.prompt_tokens += len(self._job.requests[0].token_ids)
+            usage.cached_tokens += output.cached_tokens
+            if self._generates and usage.first_token_at is None:
+                usage.first_token_at = time.monotonic()
             self._wake.set()  # The first token waits for no flush.
             for other in range(1, len(self._job.requests)):  # Only now can they find the prompt in the prefix cache.
                 if not self._error:
@@ -86,12 +89,12 @@ class Call:
         self.close()
 
     def close(self) -> None:
-        while self._requests:  # They point back here, and a cycle would wait for a full collection.
-            self._router.cancel(tracked := self._requests.pop())
+        while self._tracked:  # They point back here, and a cycle would wait for a full collection.
+            self._router.cancel(tracked := self._tracked.pop())
             self._job.usage.output_tokens += len(tracked.output_ids) if self._generates else 0
 
     def _time_tokens(self) -> None:
-        usage, gaps = self._job.usage, len(self._requests[0].output_ids) - 1
+        usage, gaps = self._job.usage, len(self._tracked[0].output_ids) - 1
         if usage.first_token_at is not None and gaps:
             usage.seconds_between_tokens = (time.monotonic() - usage.first_token_at) / gaps
 
@@ -99,5 +102,5 @@ class Call:
         request, encoder = self._job.requests[index], self._encoder
         detokenizer = Detokenizer(encoder.tokenizer, encoder.special_ids, request.token_ids) if encoder else None
         self._choices.append(Choice(index, len(request.token_ids), detokenizer, self._job.stops))
-        self._requests.append(tracked := TrackedRequest(request, self, index))
+        self._tracked.append(tracked := TrackedRequest(request, self, index))
         self._router.submit(tracked)
