@@ -63,9 +63,9 @@ def read_adapter(config: Mapping[str, Any], weights: bytes, spec: ModelSpec, max
         if rank > max_rank:
             raise CheckpointError(f"{stored.name} has rank {rank}, over --max-lora-rank {max_rank}")
         first, second = (f"{stored.name}.lora_{half}.weight" for half in "AB")
-        shrink = _scaled(tensors, first, (rank, inputs), 1.0)
-        expand = _scaled(tensors, second, (stored.fused_rows or outputs, rank), scale)
-        adapter[name] = LoraWeight(shrink, expand[stored.first_row : stored.first_row + outputs])
+        lora_a = _scaled(tensors, first, (rank, inputs), 1.0)
+        lora_b = _scaled(tensors, second, (stored.fused_rows or outputs, rank), scale)
+        adapter[name] = LoraWeight(lora_a, lora_b[stored.first_row : stored.first_row + outputs])
         unread -= {first, second}
     if foreign := [name for name in unread if not is_unused(spec, name)]:
         raise _tensor_error(min(foreign), "is not a LoRA matrix of one of this model's projections")

@@ -36,8 +36,8 @@ def row_words(part: Part, bits: int) -> range:
 
 
 def spread_rows(words: Tensor, bits: int, inverse_perm: Sequence[int] | None = None) -> Tensor:
-    """int32 [n, m], packed along dimension 0, to a byte a code. A word's row i is in its field `places[i]`."""
-    fields = [(words >> place * bits & 2**bits - 1).to(torch.uint8) for place in inverse_perm or range(32 // bits)]
+    """int32 [n, m], packed along dimension 0, to a byte a code. A word's row i is in field `inverse_perm[i]`."""
+    fields = [(words >> field * bits & 2**bits - 1).to(torch.uint8) for field in inverse_perm or range(32 // bits)]
     return torch.stack(fields, dim=1).flatten(0, 1)
 
 

@@ -28,7 +28,7 @@ def make_copy(values: Tensor, kind: DecodeCopy) -> QuantizedWeight | CorrectedWe
 
 
 def make_draft(values: Tensor) -> QuantizedWeight:
-    """A finer 4-bit copy, to guess from."""
+    """A finer 4-bit copy, to draft tokens from."""
     return concat_rows([_affine_int4(block.float()) for block in row_blocks(values)])
 
 

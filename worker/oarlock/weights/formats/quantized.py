@@ -45,8 +45,8 @@ class QuantizedWeight:
 
         ((value(codes[r, p]) - zeros[r, g]) * scales[r, g] + offsets[r, g]) * row_scales[r].
 
-    It is the weight's column p - lead, or with `order` its column order[p]. The lead keeps a shard that was cut inside
-    a group on the groups' grid. Stored columns that are not the weight's hold any finite value.
+    It is the weight's column p - column_offset, or with `order` its column order[p]. The offset keeps a shard that was
+    cut inside a group on the groups' grid. Stored columns that are not the weight's hold any finite value.
     """
 
     code: Code
@@ -59,7 +59,7 @@ class QuantizedWeight:
     offsets: Tensor | None = None  # Floats, for integer codes, in place of zeros.
     row_scales: Tensor | None = None  # float32 [rows]
     table: tuple[float, ...] | None = None  # For TABLE4.
-    order: Tensor | None = None  # int32, a multiple of GROUP_UNIT long; -1 marks padding. Leaves no lead.
+    order: Tensor | None = None  # int32, a multiple of GROUP_UNIT long; -1 marks padding. Leaves no column_offset.
     activations: Fp8Activations | None = None
 
     @property
