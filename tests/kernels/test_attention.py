@@ -8,9 +8,10 @@ from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import Heads, KvPages, Qkv
 from oarlock.kernels.state import StepShape
+from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.layers.rope import rope_angles
+from oarlock.models.rope import RopeSpec
 from oarlock.models.sharding import HeadShard
-from oarlock.models.spec import AttentionSpec, RopeSpec
 from tests.kernels.rig import Rig
 
 CONTEXT = 2000

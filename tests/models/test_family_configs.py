@@ -5,7 +5,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from oarlock.models.spec import LayerInputSpec
+from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec, LayerInputSpec
 from oarlock.weights.sources.config import read_spec
 from tests.support.families import FAMILIES, FULL, SCALING_THRESHOLD, SLIDING
 from tests.weights.helpers import refused
@@ -47,8 +48,8 @@ def test_each_layer_has_the_shapes_and_scale_of_transformers(tmp_path, family):
     spec = spec_of(tmp_path, FAMILIES[family])
     with torch.device("meta"):
         layers = AutoModelForCausalLM.from_config(transformers_config(FAMILIES[family])).get_decoder().layers
-    for ours, theirs in zip(spec.layers, layers, strict=True):
-        heads, attention = ours.attention, theirs.self_attn
+    for (heads, mlp, *_), theirs in zip(spec.layers, layers, strict=True):
+        attention = theirs.self_attn
         assert (heads.key_dim, heads.query_heads // heads.kv_heads) == (
             attention.head_dim,
             attention.num_key_value_groups,
@@ -57,7 +58,7 @@ def test_each_layer_has_the_shapes_and_scale_of_transformers(tmp_path, family):
         assert heads.output_bias == (attention.o_proj.bias is not None)
         assert heads.head_norms == hasattr(attention, "q_norm")
         assert (heads.kv_layer is not None) == getattr(attention, "is_kv_shared_layer", False)
-        assert ours.mlp.intermediate == theirs.mlp.down_proj.in_features
+        assert mlp.intermediate == theirs.mlp.down_proj.in_features
 
 
 @pytest.mark.parametrize(
@@ -75,19 +76,20 @@ def test_each_layer_has_the_shapes_and_scale_of_transformers(tmp_path, family):
     ],
 )
 def test_windows_belong_to_layers(tmp_path, family, changes, windows):
-    assert [layer.attention.window for layer in spec_of(tmp_path, FAMILIES[family] | changes).layers] == windows
+    assert [each.window for each in spec_of(tmp_path, FAMILIES[family] | changes).blocks(AttentionSpec)] == windows
 
 
 def test_gemma4_variants(tmp_path):
-    heads = [layer.attention for layer in spec_of(tmp_path, FAMILIES["gemma4"]).layers]
+    heads = spec_of(tmp_path, FAMILIES["gemma4"]).blocks(AttentionSpec)
     assert [(each.key_dim, each.kv_heads, each.keys_as_values) for each in heads[1:]] == [
         (256, 2, False),
         (512, 1, True),
     ]
     assert (heads[2].rope.pairing_dim, len(heads[2].rope.frequencies)) == (512, 64)
     shared = spec_of(tmp_path, FAMILIES["gemma4-multimodal"])
-    assert [layer.attention.kv_layer for layer in shared.layers] == [None, None, None, 2, 1]
-    assert shared.layer_inputs == LayerInputSpec(48, 256, "gelu_tanh")
+    assert [each.kv_layer for each in shared.blocks(AttentionSpec)] == [None, None, None, 2, 1]
+    assert shared.layer_inputs == LayerInputSpec(48, 256)
+    assert shared.layers[0][-1] == LayerInputMixerSpec(48, "gelu_tanh", scalar="layer_scalar")
 
 
 @pytest.mark.parametrize("name", ["longrope", "su", "yarn"])
@@ -95,7 +97,7 @@ def test_phi_turns_part_of_a_head_and_switches_frequencies_under_every_name(tmp_
     values = copy.deepcopy(FAMILIES["phi4"])
     values["rope_scaling"]["rope_type"] = name
     spec = spec_of(tmp_path, values)
-    rope = spec.layers[0].attention.rope
+    rope = spec.blocks(AttentionSpec)[0].rope
     assert (spec.long_rope_after, rope.pairing_dim) == (SCALING_THRESHOLD, 96)
     assert (rope.frequencies[0], rope.long_frequencies[0]) == (1, pytest.approx(1 / 1.5))
 

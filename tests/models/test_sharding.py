@@ -3,9 +3,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from oarlock.core.errors import StartupError
+from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.models.checks import check_rank_count
+from oarlock.models.rope import RopeSpec
 from oarlock.models.sharding import Shard
-from oarlock.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from oarlock.models.spec import ModelSpec
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 rank_counts = st.integers(1, 16)
@@ -31,7 +34,7 @@ def assert_partition(parts, total):
 @example(kv_heads=2, group=7, ranks=4)
 def test_each_query_head_has_one_rank_which_holds_its_kv_head(kv_heads, group, ranks):
     total = kv_heads * group
-    parts = [shard.heads(attention(total, kv_heads)) for shard in shards(min(ranks, total))]
+    parts = [attention(total, kv_heads).heads(shard) for shard in shards(min(ranks, total))]
     assert_partition([part.queries for part in parts], total)
     counts = [len(part.queries) for part in parts]
     assert min(counts) >= max(1, max(counts) - 1)
@@ -69,12 +72,12 @@ def test_seven_quantization_groups_go_to_two_ranks_whole():
 @example(layers=[(8, 300), (8, 24)], vocabulary=300, ranks=4)
 @example(layers=[(4, 25)], vocabulary=25, ranks=4)
 def test_a_rank_count_is_refused_exactly_when_a_rank_would_hold_nothing(layers, vocabulary, ranks):
-    specs = tuple(LayerSpec(attention(heads), MlpSpec(width)) for heads, width in layers)
+    specs = tuple((attention(heads), MlpSpec(width)) for heads, width in layers)
     spec = ModelSpec(vocabulary, 64, specs, 1e-5, 64, tied_head=False, dtype="bfloat16")
     if all(
-        shard.heads(layer.attention).queries and shard.width(layer.mlp.intermediate) and shard.width(vocabulary)
+        self_attn.heads(shard).queries and shard.width(mlp.intermediate) and shard.width(vocabulary)
         for shard in shards(ranks)
-        for layer in specs
+        for self_attn, mlp in specs
     ):
         check_rank_count(spec, ranks)
     else:

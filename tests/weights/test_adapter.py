@@ -8,12 +8,15 @@ from safetensors.torch import load_file, save
 
 from oarlock.core.errors import CheckpointError
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from oarlock.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, RopeSpec
+from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.mlp import MlpSpec
+from oarlock.models.rope import RopeSpec
+from oarlock.models.spec import ModelSpec
 from oarlock.weights.lora import read_adapter
 from oarlock.weights.sources.config import read_spec
 from tests.support.checkpoints import producer_checkpoint
 
-LAYER = LayerSpec(AttentionSpec(4, 2, 8, 8, 1.0, RopeSpec(8, ())), MlpSpec(48))
+ATTENTION, MLP = LAYER = AttentionSpec(4, 2, 8, 8, 1.0, RopeSpec(8, ())), MlpSpec(48)
 SPEC = ModelSpec(100, 24, (LAYER, LAYER), 1e-5, 64, False, "bfloat16")
 Q, DOWN = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.down_proj"
 
@@ -45,8 +48,8 @@ def test_an_adapter_saved_by_peft_merges_as_peft_does(name):
 
 @pytest.mark.parametrize(("rslora", "scale"), [(False, 2), (True, 8)])
 def test_the_scale_is_alpha_over_the_rank_or_with_rslora_its_root(rslora, scale):
-    [(name, (shrink, expand))] = read(pair(), use_rslora=rslora).items()
-    assert (name, shrink.dtype, shrink[0, 0], expand[0, 0]) == (Q, torch.float32, 1, scale)
+    [(name, (lora_a, lora_b))] = read(pair(), use_rslora=rslora).items()
+    assert (name, lora_a.dtype, lora_a[0, 0], lora_b[0, 0]) == (Q, torch.float32, 1, scale)
 
 
 def test_patterns_match_whole_parts_at_the_end_of_a_name_and_are_looked_up_separately():
@@ -74,7 +77,7 @@ def test_a_multimodal_adapter_gives_its_text_part(prefix):
 
 
 def test_keys_that_a_layer_does_not_compute_are_left_out():
-    spec = replace(SPEC, layers=(LAYER, replace(LAYER, attention=replace(LAYER.attention, kv_layer=0))))
+    spec = replace(SPEC, layers=(LAYER, (replace(ATTENTION, kv_layer=0), MLP)))
     assert list(read(pair() | pair("model.layers.1.self_attn.k_proj", 16), spec)) == [Q]
 
 

@@ -8,7 +8,7 @@ import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from oarlock.models.spec import MlpSpec
+from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.weights.sources.config import read_spec
 from tests.support.checkpoints import write_tiny_llama
 from tests.weights.helpers import edited_json, refused
@@ -45,11 +45,11 @@ def test_keys_reach_the_spec(tmp_path):
         mlp_bias=True,
         torch_dtype="float16",
     )
-    heads = spec.layers[2].attention
+    heads, mlp = spec.layers[2]
     assert (spec.vocab_size, spec.hidden, len(spec.layers), spec.max_context, spec.norm_eps) == (101, 72, 3, 77, 0.5)
     assert (heads.query_heads, heads.kv_heads, heads.key_dim, heads.value_dim, heads.scale) == (9, 3, 16, 16, 0.25)
     assert spec.tied_head and heads.bias and spec.dtype == "float16"
-    assert spec.layers[2].mlp == MlpSpec(88, "gelu_tanh", bias=True)
+    assert mlp == MlpSpec(88, "gelu_tanh", bias=True)
 
 
 @pytest.mark.parametrize(("saved", "dtype"), [(torch.float16, "float16"), (torch.float32, "bfloat16")])
@@ -84,7 +84,7 @@ def test_rope_matches_transformers_under_old_and_new_keys(tmp_path, scaling, hea
     new = common | {"rope_parameters": scaling | {"rope_theta": 500000.0}}
     assert spec_of(tmp_path, **old) == spec_of(tmp_path, **new)
     rope, expected = (
-        read_spec(tmp_path).layers[0].attention.rope,
+        read_spec(tmp_path).layers[0][0].rope,
         LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(old))),
     )
     torch.testing.assert_close(torch.tensor(rope.frequencies), expected.inv_freq, rtol=5e-7, atol=0)

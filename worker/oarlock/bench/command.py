@@ -19,6 +19,7 @@ from oarlock.bench.timer import Timer
 from oarlock.client import AsyncClient
 from oarlock.core.errors import OarlockError
 from oarlock.core.settings import RandomFormat
+from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.spec import ModelSpec
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate, locate_small_files
@@ -147,5 +148,5 @@ def _kv_bytes(spec: ModelSpec, case: Case) -> float:
     context = case.prompt_tokens + (SHORT + LONG) / 2
     return case.streams * sum(
         2 * heads.kv_heads * (heads.key_dim + heads.value_dim) * min(context, heads.window or context)
-        for heads in (layer.attention for layer in spec.layers)
+        for heads in spec.blocks(AttentionSpec)
     )

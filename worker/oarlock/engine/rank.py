@@ -104,10 +104,5 @@ def _memory(device: torch.device) -> tuple[int, int]:
 
 def _context_per_token(spec: ModelSpec) -> float:
     """The context at which a token's attention takes as long as its matmuls."""
-    matmuls = attention = 0
-    for layer in spec.layers:
-        heads = layer.attention
-        head_width = heads.key_dim + heads.value_dim
-        matmuls += spec.hidden * ((heads.query_heads + heads.kv_heads) * head_width + 3 * layer.mlp.intermediate)
-        attention += heads.query_heads * head_width
-    return matmuls / attention / _ATTENTION_SLOWDOWN
+    cost = spec.cost
+    return cost.token_macs / cost.context_macs / _ATTENTION_SLOWDOWN

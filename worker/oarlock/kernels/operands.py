@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.sharding import HeadShard
-from oarlock.models.spec import AttentionSpec
 from oarlock.weights.formats.quantized import Fp8Activations
 
 VEC8 = 8  # Elements that a thread moves at once. Activations are padded to a multiple of it.

@@ -1,1 +1,1 @@
-"""What a model computes. Specs, names and families do without torch; the layers and the decoder run them."""
+"""What a model computes. Specs, blocks, names and families do without torch; the layers and the decoder run them."""

@@ -1,7 +1,7 @@
 """Checks, before any rank starts, that a model suits its draft model and the rank count."""
 
 from oarlock.core.errors import StartupError
-from oarlock.models.sharding import Shard
+from oarlock.models.sharding import check_width
 from oarlock.models.spec import ModelSpec
 
 _VOCABULARY_PADDING = 512  # Models of one family pad the same tokens to different sizes.
@@ -15,9 +15,6 @@ def check_draft(spec: ModelSpec, draft: ModelSpec) -> None:
 
 
 def check_rank_count(spec: ModelSpec, ranks: int) -> None:
-    heads = min(layer.attention.query_heads for layer in spec.layers)
-    if ranks > heads:
-        raise StartupError(f"--gpus {ranks} exceeds the model's {heads} query heads")
-    narrowest = min(spec.vocab_size, *(layer.mlp.intermediate for layer in spec.layers))
-    if not Shard(ranks - 1, ranks).width(narrowest):
-        raise StartupError(f"--gpus {ranks} is too many for an MLP or vocabulary of width {narrowest}")
+    for block in spec.all_blocks:
+        block.check_ranks(ranks)
+    check_width(spec.vocab_size, ranks)

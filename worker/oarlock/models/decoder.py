@@ -1,15 +1,16 @@
-"""The one decoder: embed, then the blocks in turn, then the head and the sampler."""
+"""The one decoder: embed, then the blocks in turn, then the LM head and the sampler."""
 
 from dataclasses import dataclass
 
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Activations, MatmulInput, Norm
+from oarlock.kernels.operands import Activations, MatmulInput
 from oarlock.kernels.state import Purpose, StepShape
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.kv_cache import KvCache
 from oarlock.models.layers.layer_inputs import LayerInputs
 from oarlock.models.layers.projection import Projection
+from oarlock.models.layers.residual import ReduceAddNorm, plain_values
 from oarlock.models.layers.vocabulary import Embedding, Head
 from oarlock.models.spec import ModelSpec
 
@@ -22,7 +23,7 @@ class Decoder:
     embedding: Embedding
     layer_inputs: LayerInputs | None
     blocks: list[Block]
-    final_norm: Norm
+    updates: list[ReduceAddNorm]  # One after each block. The last applies the final norm.
     head: Head
 
     @property
@@ -51,26 +52,26 @@ class Decoder:
         self.context.buffers.allocate()
 
     def step(self, shape: StepShape, token_limit: int) -> None:
-        """Computes the rows in the device's state and leaves the results there. A tiled step still needs `finish`."""
+        """Computes the rows in the device's state and leaves the results there. A prefill step still needs `finish`."""
         context, backend = self.context, self.context.backend
-        residual, normed = (
-            context.scratch(part, shape.tokens, self.spec.hidden) for part in (Region.RESIDUAL, Region.NORMED)
-        )
+        residual = context.scratch(Region.RESIDUAL, shape.tokens, self.spec.hidden)
+        normed = context.scratch(Region.NORMED, shape.tokens, self.spec.hidden)
         backend.ops.begin_step(shape)
         self.embedding(residual)
         if self.layer_inputs:
-            self.layer_inputs.compute(residual, shape)
-        first_norm, *next_norms = *(block.norm for block in self.blocks), self.final_norm
-        x: MatmulInput = backend.ops.add_norm(residual, None, first_norm, normed)
-        for block, next_norm in zip(self.blocks, next_norms, strict=True):
-            x = block(x, residual, next_norm, shape)
-        if not shape.prefill and shape.purpose is not Purpose.DRAFT_PREFILL:
+            self.layer_inputs(residual, shape)
+        x: MatmulInput = backend.ops.add_norm(residual, None, self.blocks[0].norm.norm, normed)
+        for block, reduce_add_norm in zip(self.blocks, self.updates, strict=True):
+            x = reduce_add_norm(block(x, shape), residual, shape)
+        if shape.prefill:
+            plain_values(x)  # `finish` gathers rows from them.
+        elif shape.purpose is not Purpose.DRAFT_PREFILL:
             self.head(x, shape, token_limit)
         if shape.purpose is Purpose.VERIFY:
             backend.speculation.accept()
 
     def finish(self, logits: int, token_limit: int) -> None:
-        """Samples after a tiled step, for up to `logits` of its tokens."""
+        """Samples after a prefill step, for up to `logits` of its tokens."""
         context, backend = self.context, self.context.backend
         normed = context.scratch(Region.NORMED, context.limits.tokens, self.spec.hidden)
         picked = context.scratch(Region.DELTA, logits, self.spec.hidden)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from numpy.typing import NDArray
 from oarlock.core.errors import CheckpointError
 from oarlock.core.settings import Count
 from oarlock.models.fields import Positive, parse, refuse_features, unsupported
-from oarlock.models.spec import RopeSpec
 
 # Models learn with frequencies rounded to float32, and a long context multiplies any difference.
 Frequencies = NDArray[np.float32]
@@ -22,6 +22,16 @@ _UNSUPPORTED = {
     "short_mscale": "a magnitude for each length",
     "long_mscale": "a magnitude for each length",
 }
+
+
+@dataclass(frozen=True, slots=True)
+class RopeSpec:
+    """Element i of a head pairs with i + pairing_dim / 2; the first len(frequencies) pairs turn."""
+
+    pairing_dim: int
+    frequencies: tuple[float, ...]  # Radians a position, after any scaling.
+    magnitude: float = 1.0  # Multiplies cosine and sine.
+    long_frequencies: tuple[float, ...] | None = None  # For a whole sequence, once it passes ModelSpec.long_rope_after.
 
 
 class RopeKeys(Struct, kw_only=True):

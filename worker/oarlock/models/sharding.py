@@ -1,9 +1,9 @@
-"""Which heads, MLP columns and vocabulary rows each rank holds. Splits may be uneven."""
+"""The tensor-parallel splits that blocks make their shard rules from. Splits may be uneven."""
 
 from dataclasses import dataclass
 
 from oarlock.core.arithmetic import ceil_div
-from oarlock.models.spec import AttentionSpec
+from oarlock.core.errors import StartupError
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,17 +28,27 @@ class Shard:
     rank: int = 0
     ranks: int = 1
 
-    def heads(self, spec: AttentionSpec) -> HeadShard:
-        return HeadShard(self._share(spec.query_heads, unit=1), spec.query_heads // spec.kv_heads)
+    def heads(self, query_heads: int, kv_heads: int) -> HeadShard:
+        return HeadShard(self.share(query_heads), query_heads // kv_heads)
 
     def width(self, total: int) -> range:
         """This rank's part of an MLP or the vocabulary, cut at a usual quantization group where there are enough."""
-        return self._share(total, unit=128 if total >= 128 * self.ranks else 8)
+        return self.share(total, unit=128 if total >= 128 * self.ranks else 8)
 
     def widest(self, total: int) -> int:
         return max(len(Shard(rank, self.ranks).width(total)) for rank in range(self.ranks))
 
-    def _share(self, total: int, unit: int) -> range:
+    def share(self, total: int, unit: int = 1) -> range:
+        """This rank's part of any count, cut at multiples of `unit`. Earlier ranks take what is left over."""
         each, extra = divmod(ceil_div(total, unit), self.ranks)
         start, stop = (min((rank * each + min(rank, extra)) * unit, total) for rank in (self.rank, self.rank + 1))
         return range(start, stop)
+
+
+def head_elements(heads: range, dim: int) -> range:
+    return range(heads.start * dim, heads.stop * dim)
+
+
+def check_width(total: int, ranks: int) -> None:
+    if not Shard(ranks - 1, ranks).width(total):
+        raise StartupError(f"--gpus {ranks} is too many for an MLP or vocabulary of width {total}")

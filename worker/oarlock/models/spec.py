@@ -1,63 +1,28 @@
 """What a decoder computes, apart from its weights."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, TypeVar
 
-Activation = Literal["silu", "gelu_tanh"]
+from oarlock.core.cache import CacheSpec
+from oarlock.models.blocks.block import BlockSpec, Cost
+from oarlock.models.blocks.layer_inputs import LayerInputSpec
+from oarlock.models.sharding import Shard
+from oarlock.models.tensors import Linears, LinearSpec, Vectors, norm_weight
+
 DType = Literal["bfloat16", "float16"]
+LayerSpec = tuple[BlockSpec, ...]
+
+EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens", "lm_head", "model.norm"
+
+B = TypeVar("B", bound=BlockSpec)
 
 
-@dataclass(frozen=True, slots=True)
-class RopeSpec:
-    """Element i of a head pairs with i + pairing_dim / 2; the first len(frequencies) pairs turn."""
-
-    pairing_dim: int
-    frequencies: tuple[float, ...]  # Radians a position, after any scaling.
-    magnitude: float = 1.0  # Multiplies cosine and sine.
-    long_frequencies: tuple[float, ...] | None = None  # For a whole sequence, once it passes ModelSpec.long_rope_after.
+def layer_prefix(index: int) -> str:
+    return f"model.layers.{index}."
 
 
-@dataclass(frozen=True, slots=True)
-class AttentionSpec:
-    query_heads: int
-    kv_heads: int
-    key_dim: int
-    value_dim: int
-    scale: float
-    rope: RopeSpec
-    bias: bool = False  # On Q, K and V.
-    output_bias: bool = False
-    window: int | None = None  # How many positions a token sees, its own included.
-    softcap: float | None = None  # Scaled scores become softcap * tanh(score / softcap).
-    head_norms: bool = False  # An RMSNorm with a weight over each head of Q and of K.
-    value_norm: bool = False  # One without a weight over each head of V.
-    keys_as_values: bool = False  # V is K's projection, before its norm and RoPE.
-    kv_layer: int | None = None  # An earlier layer whose keys and values this one reads, having none of its own.
-
-
-@dataclass(frozen=True, slots=True)
-class MlpSpec:
-    intermediate: int
-    activation: Activation = "silu"
-    bias: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class LayerSpec:
-    attention: AttentionSpec
-    mlp: MlpSpec
-
-
-@dataclass(frozen=True, slots=True)
-class LayerInputSpec:
-    """Each token has a small embedding for every layer, which a third block of that layer mixes in."""
-
-    width: int
-    vocab_size: int
-    activation: Activation
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     hidden: int
@@ -69,7 +34,43 @@ class ModelSpec:
     embedding_scale: float = 1.0
     logit_softcap: float | None = None
     norm_offset: float = 0.0  # Added to the weight of every RMSNorm.
-    output_norms: bool = False  # Each block's output is normed before it joins the residual.
-    layer_scalars: bool = False  # The residual is multiplied by a stored number after each layer.
     layer_inputs: LayerInputSpec | None = None
     long_rope_after: int | None = None  # A length in tokens.
+
+    @property
+    def all_blocks(self) -> list[BlockSpec]:
+        return [block for layer in self.layers for block in layer]
+
+    def blocks(self, kind: type[B]) -> list[B]:
+        return [block for block in self.all_blocks if isinstance(block, kind)]
+
+    def linears(self, shard: Shard) -> Linears:
+        """Those outside the layers."""
+        ids = shard.width(self.vocab_size)
+        table = LinearSpec(EMBEDDING, self.vocab_size, self.hidden, rows=ids, adaptable=False, quantized=False)
+        others = self.layer_inputs.linears(self.hidden, len(self.layers), shard) if self.layer_inputs else {}
+        return {"embedding": table, "head": replace(table, name=HEAD)} | others
+
+    def vectors(self) -> Vectors:
+        """Those outside the layers."""
+        others = self.layer_inputs.vectors() if self.layer_inputs else {}
+        return {"norm": norm_weight(FINAL_NORM, self.hidden)} | others
+
+    @cached_property
+    def modules(self) -> dict[str, LinearSpec]:
+        """Every linear module, unsharded, by its full name."""
+        linears = list(self.linears(Shard()).values())
+        for index, layer in enumerate(self.layers):
+            for block in layer:
+                linears += (each.under(layer_prefix(index)) for each in block.linears(self.hidden, Shard()).values())
+        return {linear.name: linear for linear in linears}
+
+    @property
+    def cost(self) -> Cost:
+        """Of the layers."""
+        costs = [block.cost(self.hidden) for block in self.all_blocks]
+        return Cost(sum(cost.token_macs for cost in costs), sum(cost.context_macs for cost in costs))
+
+    def caches(self, shard: Shard, itemsize: int) -> list[CacheSpec]:
+        """One for each block that has its own."""
+        return [cache for block in self.all_blocks if (cache := block.cache(shard, itemsize)) is not None]

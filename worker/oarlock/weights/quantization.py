@@ -9,7 +9,8 @@ from typing import Any
 from oarlock.core.errors import CheckpointError
 from oarlock.core.files import read_json
 from oarlock.models.fields import compile_pattern, parse, unsupported
-from oarlock.models.names import HEAD, is_embedding, spellings
+from oarlock.models.names import is_embedding, spellings
+from oarlock.models.spec import HEAD
 
 _METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "modelopt", "bitsandbytes", "mlx")
 # Where tools describe their quantization, and the method that each place implies when it names none.

@@ -10,6 +10,7 @@ from oarlock.kernels.cuda.speculation import CudaSpeculation
 from oarlock.kernels.interface import Backend
 from oarlock.kernels.operands import VEC8
 from oarlock.kernels.state import DeviceState
+from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.spec import ModelSpec
 
 _MAX_HEAD_DIM = 512
@@ -26,7 +27,7 @@ def check_supported(spec: ModelSpec, fp8_kv: bool) -> None:
     require("vocab_size", spec.vocab_size, most=MAX_VOCAB_SIZE)
     if spec.layer_inputs:
         require("hidden_size_per_layer_input", spec.layer_inputs.width, VEC8)
-    for attention in (layer.attention for layer in spec.layers):
+    for attention in spec.blocks(AttentionSpec):
         for dim in (attention.key_dim, attention.value_dim):
             require("head_dim, with --fp8-kv," if fp8_kv else "head_dim", dim, VEC8 * (1 + fp8_kv), _MAX_HEAD_DIM)
         require("the rotated part of a head", attention.rope.pairing_dim, VEC8)

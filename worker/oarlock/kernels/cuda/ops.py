@@ -28,7 +28,7 @@ from oarlock.kernels.operands import (
     ResidualUpdate,
 )
 from oarlock.kernels.state import DeviceState, StepShape
-from oarlock.models.spec import Activation
+from oarlock.models.blocks.block import Activation
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.weight import Weight
 

@@ -21,7 +21,7 @@ from oarlock.kernels.operands import (
 from oarlock.kernels.reference import steps
 from oarlock.kernels.reference.attention import attend, rms_norm
 from oarlock.kernels.state import ADAPTER, ID, DeviceState, StepShape
-from oarlock.models.spec import Activation
+from oarlock.models.blocks.block import Activation
 from oarlock.weights.formats.codes import E4M3_MAX, to_e4m3
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.quantized import Fp8Activations, QuantizedWeight

@@ -1,16 +1,18 @@
 """The keys that all families share, and the spec that they describe."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
 from oarlock.core.errors import CheckpointError
 from oarlock.core.settings import Count
+from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.block import Activation
+from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.models.fields import Positive, unsupported
 from oarlock.models.rope import RopeKeys, parse_rope, rope_spec
-from oarlock.models.spec import Activation, AttentionSpec, DType, LayerSpec, MlpSpec, ModelSpec
+from oarlock.models.spec import DType, LayerSpec, ModelSpec
 
-LayerType = Literal["full_attention", "sliding_attention"]
 LayerCount = Annotated[int, Meta(ge=1, le=4096)]
 Natural = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
@@ -25,7 +27,10 @@ _ACTIVATIONS: dict[str, Activation] = {
 class Family(Struct, kw_only=True):
     """Fields are keys of config.json. A family adds its own, changes defaults, and extends the methods."""
 
+    model_types: ClassVar[tuple[str, ...]] = ()
+    wrapper_types: ClassVar[tuple[str, ...]] = ()  # Multimodal model types whose text_config is of this family.
     architectures: ClassVar[tuple[str, ...]]
+    known_layer_types: ClassVar[tuple[str, ...]] = ("full_attention", "sliding_attention")
     activation_key: ClassVar[str] = "hidden_act"
     partial_rope: ClassVar[bool] = False
 
@@ -40,7 +45,7 @@ class Family(Struct, kw_only=True):
     max_position_embeddings: Count = 2048
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    layer_types: list[LayerType] | None = None
+    layer_types: list[str] | None = None
     rope_parameters: dict[str, Any] | None = None
     # The older homes of what is now in rope_parameters.
     rope_scaling: dict[str, Any] | None = None
@@ -51,6 +56,8 @@ class Family(Struct, kw_only=True):
     def spec(self, dtype: DType, where: str) -> ModelSpec:
         if self.layer_types is not None and len(self.layer_types) != self.num_hidden_layers:
             raise CheckpointError(f"{where}: layer_types does not have num_hidden_layers entries")
+        if unknown := set(self.layer_types or ()).difference(self.known_layer_types):
+            raise unsupported(where, "layer_types", min(unknown), self.known_layer_types)
         indices = range(self.num_hidden_layers)
         ropes = [self._rope(layer_type, where) for layer_type in set(map(self.layer_type, indices))]
         thresholds = {rope.original_max_position_embeddings for rope in ropes if rope.switches}
@@ -59,13 +66,17 @@ class Family(Struct, kw_only=True):
         return ModelSpec(
             vocab_size=self.vocab_size,
             hidden=self.hidden_size,
-            layers=tuple(LayerSpec(self.attention(index, where), self.mlp(index, where)) for index in indices),
+            layers=tuple(self.layer(index, where) for index in indices),
             norm_eps=self.rms_norm_eps,
             max_context=self.max_position_embeddings,
             tied_head=self.tie_word_embeddings,
             dtype=dtype,
             long_rope_after=min(thresholds, default=None),
         )
+
+    def layer(self, index: int, where: str) -> LayerSpec:
+        """Its blocks, in order. Each has Llama's tensor names until a family gives others."""
+        return self.attention(index, where), self.mlp(index, where)
 
     def attention(self, index: int, where: str) -> AttentionSpec:
         heads, (kv_heads, head_dim) = self.num_attention_heads, self.kv_shape(index, where)
@@ -99,12 +110,12 @@ class Family(Struct, kw_only=True):
     def slides_by_default(self, index: int) -> bool:
         return self.window() is not None
 
-    def layer_type(self, index: int) -> LayerType:
+    def layer_type(self, index: int) -> str:
         if self.layer_types is not None:
             return self.layer_types[index]
         return "sliding_attention" if self.slides_by_default(index) else "full_attention"
 
-    def rope_keys(self, layer_type: LayerType, where: str) -> dict[str, Any]:
+    def rope_keys(self, layer_type: str, where: str) -> dict[str, Any]:
         """Where the old and the new keys disagree, the one that transformers reads wins."""
         return (
             self.given("rope_theta", "partial_rotary_factor")
@@ -115,7 +126,7 @@ class Family(Struct, kw_only=True):
     def given(self, *keys: str) -> dict[str, Any]:
         return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
 
-    def _rope(self, layer_type: LayerType, where: str) -> RopeKeys:
+    def _rope(self, layer_type: str, where: str) -> RopeKeys:
         return parse_rope(self.rope_keys(layer_type, where), self.max_position_embeddings, self.partial_rope, where)
 
     def _layer_window(self, index: int, where: str) -> int | None:

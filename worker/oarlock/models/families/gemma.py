@@ -1,14 +1,16 @@
 """What Gemma 3 and Gemma 4 share."""
 
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any
 
 from oarlock.core.settings import Count
-from oarlock.models.families.family import Family, LayerType
+from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.mlp import MlpSpec
+from oarlock.models.families.family import Family
 from oarlock.models.fields import Positive, parse, unsupported
-from oarlock.models.spec import AttentionSpec, DType, ModelSpec
+from oarlock.models.spec import DType, ModelSpec
 
-_RopesByLayerType = dict[LayerType, dict[str, Any] | None]
+_RopesByLayerType = dict[str, dict[str, Any] | None]
 
 
 class Gemma(Family):
@@ -31,18 +33,22 @@ class Gemma(Family):
             super().spec(dtype, where),
             embedding_scale=self.hidden_size**0.5,
             logit_softcap=self.final_logit_softcapping,
-            output_norms=True,
         )
 
     def attention(self, index: int, where: str) -> AttentionSpec:
         bias = self.attention_bias
-        return replace(super().attention(index, where), bias=bias, output_bias=bias, head_norms=True)
+        own = super().attention(index, where)
+        return replace(own, bias=bias, output_bias=bias, head_norms=True, post_norm="post_attention_layernorm")
+
+    def mlp(self, index: int, where: str) -> MlpSpec:
+        own = super().mlp(index, where)
+        return replace(own, norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm")
 
     def window(self) -> int | None:
         return self.sliding_window
 
 
 def ropes_by_layer_type(parameters: dict[str, Any], where: str) -> _RopesByLayerType:
-    if others := parameters.keys() - get_args(LayerType):
-        raise unsupported(where, "rope_parameters key", min(others), get_args(LayerType))
+    if others := parameters.keys() - Gemma.known_layer_types:
+        raise unsupported(where, "rope_parameters key", min(others), Gemma.known_layer_types)
     return parse(parameters, _RopesByLayerType, f"{where}: rope_parameters")

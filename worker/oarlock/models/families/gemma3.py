@@ -4,13 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock.core.settings import Count
-from oarlock.models.families.family import LayerCount, LayerType
+from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.families.family import LayerCount
 from oarlock.models.families.gemma import Gemma, ropes_by_layer_type
 from oarlock.models.fields import Positive
-from oarlock.models.spec import AttentionSpec, DType, ModelSpec
+from oarlock.models.spec import DType, ModelSpec
 
 
 class Gemma3(Gemma):
+    model_types = ("gemma3_text",)
     architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
 
     vocab_size: Count = 262208
@@ -31,7 +33,7 @@ class Gemma3(Gemma):
     def slides_by_default(self, index: int) -> bool:
         return (index + 1) % self.sliding_window_pattern != 0
 
-    def rope_keys(self, layer_type: LayerType, where: str) -> dict[str, Any]:
+    def rope_keys(self, layer_type: str, where: str) -> dict[str, Any]:
         own = ropes_by_layer_type(self.rope_parameters or {}, where).get(layer_type) or {"rope_type": "default"}
         if layer_type == "sliding_attention":
             return self.given("partial_rotary_factor") | {"rope_theta": self.rope_local_base_freq} | own
@@ -39,5 +41,7 @@ class Gemma3(Gemma):
 
 
 class MultimodalGemma3(Gemma3):
+    wrapper_types = ("gemma3",)
+
     def spec(self, dtype: DType, where: str) -> ModelSpec:
         return replace(super().spec(dtype, where), logit_softcap=None)  # Only transformers' text-only class caps.

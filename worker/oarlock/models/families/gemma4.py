@@ -7,9 +7,12 @@ from msgspec import UNSET, Struct, UnsetType
 
 from oarlock.core.errors import CheckpointError
 from oarlock.core.settings import Count
-from oarlock.models.families.family import LayerCount, LayerType, Natural
+from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec, LayerInputSpec
+from oarlock.models.blocks.mlp import MlpSpec
+from oarlock.models.families.family import LayerCount, Natural
 from oarlock.models.families.gemma import Gemma, ropes_by_layer_type
-from oarlock.models.spec import AttentionSpec, DType, LayerInputSpec, MlpSpec, ModelSpec
+from oarlock.models.spec import DType, LayerSpec, ModelSpec
 
 
 class _LayerKeys(Struct, forbid_unknown_fields=True):
@@ -29,8 +32,12 @@ class _Gemma4(Gemma):
     global_head_dim: Count | None = 512
     num_global_key_value_heads: Count | None = None
 
-    def spec(self, dtype: DType, where: str) -> ModelSpec:
-        return replace(super().spec(dtype, where), layer_scalars=True)
+    def layer(self, index: int, where: str) -> LayerSpec:
+        *others, last = *super().layer(index, where), *self.further_blocks(where)
+        return *others, replace(last, scalar="layer_scalar")
+
+    def further_blocks(self, where: str) -> LayerSpec:
+        return ()
 
     def attention(self, index: int, where: str) -> AttentionSpec:
         own = replace(super().attention(index, where), scale=1.0, value_norm=True)
@@ -59,11 +66,11 @@ class _Gemma4(Gemma):
     def slides_by_default(self, index: int) -> bool:
         return (index + 1) % 6 != 0
 
-    def layer_type(self, index: int) -> LayerType:
+    def layer_type(self, index: int) -> str:
         """transformers gives the last layer full attention, whatever layer_types says."""
         return "full_attention" if index == self.num_hidden_layers - 1 else super().layer_type(index)
 
-    def rope_keys(self, layer_type: LayerType, where: str) -> dict[str, Any]:
+    def rope_keys(self, layer_type: str, where: str) -> dict[str, Any]:
         default = {
             "sliding_attention": {"rope_theta": 1e4},
             "full_attention": {"rope_theta": 1e6, "rope_type": "proportional", "partial_rotary_factor": 0.25},
@@ -79,6 +86,8 @@ class _Gemma4(Gemma):
 
 
 class Gemma4(_Gemma4):
+    model_types = ("gemma4_text",)
+    wrapper_types = ("gemma4",)
     architectures = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
 
     sliding_window: Count | None = 512
@@ -92,10 +101,16 @@ class Gemma4(_Gemma4):
             return spec
         if rows < self.vocab_size:
             raise CheckpointError(f"{where}: vocab_size_per_layer_input {rows} is below vocab_size {self.vocab_size}")
-        return replace(spec, layer_inputs=LayerInputSpec(width, rows, self.activation(where)))
+        return replace(spec, layer_inputs=LayerInputSpec(width, rows))
+
+    def further_blocks(self, where: str) -> LayerSpec:
+        width = self.hidden_size_per_layer_input
+        return (LayerInputMixerSpec(width, self.activation(where)),) if width else ()
 
 
 class Gemma4Unified(_Gemma4):
+    model_types = ("gemma4_unified_text",)
+    wrapper_types = ("gemma4_unified",)
     architectures = ("Gemma4UnifiedForCausalLM", "Gemma4UnifiedForConditionalGeneration")
 
     max_position_embeddings: Count = 262144

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.models.families.family import Family
-from oarlock.models.spec import AttentionSpec, MlpSpec
 
 
 class Llama(Family):
+    model_types = ("llama",)
     architectures = ("LlamaForCausalLM",)
 
     attention_bias: bool = False

@@ -7,6 +7,7 @@ from oarlock.models.families.family import Family
 class Mistral(Family):
     """With layer_types, transformers calls it Ministral."""
 
+    model_types = ("mistral", "ministral")
     architectures = ("MistralForCausalLM", "MinistralForCausalLM")
 
     intermediate_size: Count = 14336

@@ -3,11 +3,12 @@
 from typing import Any
 
 from oarlock.core.settings import Count
-from oarlock.models.families.family import Family, LayerType
+from oarlock.models.families.family import Family
 from oarlock.models.fields import Positive
 
 
 class Phi3(Family):
+    model_types = ("phi3",)
     architectures = ("Phi3ForCausalLM",)
     partial_rope = True
 
@@ -23,7 +24,7 @@ class Phi3(Family):
     def window(self) -> int | None:
         return self.sliding_window
 
-    def rope_keys(self, layer_type: LayerType, where: str) -> dict[str, Any]:
+    def rope_keys(self, layer_type: str, where: str) -> dict[str, Any]:
         keys = super().rope_keys(layer_type, where)
         has_early_name = keys.get("rope_type", keys.get("type")) in ("su", "yarn")
         return keys | {"rope_type": "longrope"} if has_early_name else keys

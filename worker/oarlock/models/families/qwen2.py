@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.families.qwen import Qwen
-from oarlock.models.spec import AttentionSpec
 
 
 class Qwen2(Qwen):
+    model_types = ("qwen2",)
     architectures = ("Qwen2ForCausalLM",)
 
     def attention(self, index: int, where: str) -> AttentionSpec:

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from oarlock.core.settings import Count
+from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.families.qwen import Qwen
-from oarlock.models.spec import AttentionSpec
 
 
 class Qwen3(Qwen):
+    model_types = ("qwen3",)
     architectures = ("Qwen3ForCausalLM",)
 
     head_dim: Count | None = 128

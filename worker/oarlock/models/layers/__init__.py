@@ -1,1 +1,1 @@
-"""One rank's share of a decoder's blocks."""
+"""The parts of a decoder that run on one rank."""

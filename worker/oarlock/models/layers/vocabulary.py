@@ -1,4 +1,4 @@
-"""The embedding and the head, each split between ranks by token id."""
+"""The embedding and the LM head, each split between ranks by token id."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,8 @@ from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import VEC8, MatmulInput, Matrix
 from oarlock.kernels.state import Masks, StepShape
 from oarlock.models.layers.context import RankContext
-from oarlock.models.layers.projection import Linear, Projection
+from oarlock.models.layers.linear import Linear
+from oarlock.models.layers.projection import Projection
 from oarlock.models.sharding import Shard
 from oarlock.weights.formats.dense import DenseWeight
 
@@ -37,8 +38,8 @@ class Head:
         self._softcap = softcap
         self._parts = [Shard(rank, shard.ranks).width(size) for rank in range(shard.ranks)]
         self._stride = round_up(shard.widest(size), VEC8)
-        # At 4 bits, the head alone would cause a third of a draft's wrong guesses.
-        self.projection = Projection(context, [linear], adaptable=False, tokens=rows, fine_draft=True)
+        # At 4 bits, the head alone would cause a third of a self-draft's rejected tokens.
+        self.projection = Projection(context, [linear], max_tokens=rows, draft_format="fp8")
         for region in (Region.PROJECTED, Region.WORKSPACE):
             context.buffers.reserve(region, torch.float32, shard.ranks, rows, self._stride)
         context.backend.sampler.reserve(size)
@@ -50,13 +51,10 @@ class Head:
         ids = self._parts[context.shard.rank]
         self.projection(x, step, ours[:, : len(ids)])
         if step.candidates:
-            backend.sampler.global_argmax(
-                self._gather(
-                    backend.sampler.local_argmax(
-                        ours[:, : len(ids)], ids.start, self._stride, token_limit, self._softcap
-                    )
-                )
+            best = backend.sampler.local_argmax(
+                ours[:, : len(ids)], ids.start, self._stride, token_limit, self._softcap
             )
+            backend.sampler.global_argmax(self._gather(best))
         else:
             whole = ours if context.shard.ranks == 1 else self._join(self._gather(ours))
             backend.sampler.sample(whole[:, : self._size], token_limit, self._softcap, step.purpose)

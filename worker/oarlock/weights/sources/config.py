@@ -10,36 +10,13 @@ from msgspec import Struct
 from oarlock.core.errors import CheckpointError
 from oarlock.core.files import read_json
 from oarlock.models.families.family import Family
-from oarlock.models.families.gemma3 import Gemma3, MultimodalGemma3
-from oarlock.models.families.gemma4 import Gemma4, Gemma4Unified
-from oarlock.models.families.llama import Llama
-from oarlock.models.families.mistral import Mistral
-from oarlock.models.families.phi3 import Phi3
-from oarlock.models.families.qwen2 import Qwen2
-from oarlock.models.families.qwen3 import Qwen3
+from oarlock.models.families.registry import families_by_model_type
 from oarlock.models.fields import parse, refuse_features, unsupported
-from oarlock.models.names import EMBEDDING, HEAD, module_names, stored_module
-from oarlock.models.spec import DType, ModelSpec
+from oarlock.models.names import module_names, stored_module
+from oarlock.models.spec import EMBEDDING, FINAL_NORM, HEAD, DType, ModelSpec
 from oarlock.weights.quantization import read_quantization
 from oarlock.weights.sources.shards import has_weights, open_tensors
 
-_TEXT_FAMILIES: dict[str, type[Family]] = {
-    "llama": Llama,
-    "mistral": Mistral,
-    "ministral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "phi3": Phi3,
-    "gemma3_text": Gemma3,
-    "gemma4_text": Gemma4,
-    "gemma4_unified_text": Gemma4Unified,
-}
-_MULTIMODAL_FAMILIES: dict[str, type[Family]] = {
-    "gemma3": MultimodalGemma3,
-    "gemma4": Gemma4,
-    "gemma4_unified": Gemma4Unified,
-}
-_FAMILIES = _TEXT_FAMILIES | _MULTIMODAL_FAMILIES
 _DTYPES: dict[str, DType | None] = {"bfloat16": "bfloat16", "float16": "float16", "float32": None}
 # Each is refused, unless the family has a field for it.
 _FEATURES = {
@@ -72,7 +49,7 @@ def read_spec(folder: Path) -> ModelSpec:
     with ExitStack() as stack:
         tensors = open_tensors(folder, "np", stack)
         exists = module_names(tensors).__contains__
-        norm = stored_module(spec, "model.norm", exists)
+        norm = stored_module(spec, FINAL_NORM, exists)
         if norm and (weight := tensors.get(f"{norm.name}.weight")) is not None and weight.get_dtype() == "F16":
             spec = read_config(folder, undeclared_dtype="float16")
     # transformers uses a saved head that differs from the embedding, and one that does not gives the same logits.
@@ -89,7 +66,7 @@ def read_config(folder: Path, undeclared_dtype: DType = "bfloat16") -> ModelSpec
     header = parse(values, _Header, where)
     family, dtype = _family(header, where), _dtype(header, where)
     read_quantization(folder)  # Refuses an unknown method.
-    if header.model_type in _MULTIMODAL_FAMILIES:
+    if header.model_type in family.wrapper_types:
         # The head belongs to the outer model.
         values = (header.text_config or {}) | {"tie_word_embeddings": values.get("tie_word_embeddings") is not False}
         text_type, where = f"{header.model_type}_text", f"{where}: text_config"
@@ -103,9 +80,10 @@ def read_config(folder: Path, undeclared_dtype: DType = "bfloat16") -> ModelSpec
 
 
 def _family(header: _Header, where: str) -> type[Family]:
-    if header.model_type is None or header.model_type not in _FAMILIES:
-        raise unsupported(where, "model_type", header.model_type, _FAMILIES)
-    family = _FAMILIES[header.model_type]
+    families = families_by_model_type()
+    if header.model_type is None or header.model_type not in families:
+        raise unsupported(where, "model_type", header.model_type, families)
+    family = families[header.model_type]
     for name in header.architectures or []:
         if name.lower() not in map(str.lower, family.architectures):  # Early conversions wrote LLaMA.
             raise unsupported(where, "architectures", name, family.architectures)

@@ -22,9 +22,6 @@ from oarlock.weights.formats.weight import Weight
 
 _LOGIT_DEVIATION = 1.5
 _FP8_DEVIATION = 64.0
-# Projections that read the same input share an act-order, as they do in real checkpoints.
-_INPUTS = {"q_proj": 0, "k_proj": 0, "v_proj": 0, "o_proj": 1, "gate_proj": 2, "up_proj": 2, "down_proj": 3}
-
 
 _RECIPES: dict[RandomFormat, Recipe | None] = {
     "bf16": None,
@@ -45,8 +42,12 @@ _RECIPES: dict[RandomFormat, Recipe | None] = {
 Recipes = Callable[[str], Recipe | None]  # Each module's, or None for a dense one.
 
 
-def projections_in(weight_format: RandomFormat) -> Recipes:
-    return lambda module: _RECIPES[weight_format] if module.rpartition(".")[2] in _INPUTS else None
+def projections_in(spec: ModelSpec, weight_format: RandomFormat) -> Recipes:
+    return lambda module: _RECIPES[weight_format] if _is_projection(spec, module) else None
+
+
+def _is_projection(spec: ModelSpec, module: str) -> bool:
+    return module in spec.modules and spec.modules[module].quantized
 
 
 class RandomSource:
@@ -62,11 +63,13 @@ class RandomSource:
         return values if part is None else values[part.start : part.stop].clone()
 
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
-        block, _, role = module_name.rpartition(".")
         draws, part = self._draws(module_name), Part(module_name, shape, rows, columns)
+        projection = _is_projection(self._spec, module_name)
         if (recipe := self._recipes(module_name)) is None:
-            return draws.dense(part, 1 if role in _INPUTS else _LOGIT_DEVIATION)
-        return draws.quantized(recipe, part, order_seed=_seed(f"{block}.{_INPUTS.get(role)}"))
+            return draws.dense(part, 1 if projection else _LOGIT_DEVIATION)
+        # Projections that read the same input share an act-order, as they do in real checkpoints.
+        input_id = self._spec.modules[module_name].input_id if projection else None
+        return draws.quantized(recipe, part, order_seed=_seed(f"{module_name.rpartition('.')[0]}.{input_id}"))
 
     def check_all_used(self) -> None:
         """There are no files, so nothing is left over."""

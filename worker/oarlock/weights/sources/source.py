@@ -36,14 +36,14 @@ def open_source(
 ) -> WeightSource:
     """On the meta device no weight is read, and a folder with none gets the formats that its configuration declares."""
     if random_weights is not None:
-        return RandomSource(spec, device, projections_in(random_weights))
+        return RandomSource(spec, device, projections_in(spec, random_weights))
     if device.type == "meta" and not has_weights(folder):
-        return RandomSource(spec, device, _declared_recipes(folder))
+        return RandomSource(spec, device, _declared_recipes(folder, spec))
     return StoredSource(folder, spec, device)
 
 
-def _declared_recipes(folder: Path) -> Recipes:
+def _declared_recipes(folder: Path, spec: ModelSpec) -> Recipes:
     if (quantization := read_quantization(folder)) is None:
-        return projections_in("bf16")
+        return projections_in(spec, "bf16")
     dialect = choose_dialect(quantization)
     return lambda module: dialect.recipe(module) if quantization.covers(module) else None

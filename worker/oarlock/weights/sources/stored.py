@@ -5,8 +5,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from oarlock.models.names import EMBEDDING, HEAD, StoredModule, is_unused, module_names, stored_module
-from oarlock.models.spec import ModelSpec
+from oarlock.models.names import is_unused, module_names, stored_module
+from oarlock.models.spec import EMBEDDING, HEAD, ModelSpec
+from oarlock.models.tensors import StoredModule
 from oarlock.weights.dialects.choose import choose_dialect
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.formats.dense import DenseWeight

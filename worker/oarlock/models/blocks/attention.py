@@ -1,0 +1,76 @@
+"""Grouped-query attention."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from oarlock.core.cache import CacheSpec, attention_cache
+from oarlock.core.errors import StartupError
+from oarlock.models.blocks.block import BlockSpec, Cost
+from oarlock.models.rope import RopeSpec
+from oarlock.models.sharding import HeadShard, Shard, head_elements
+from oarlock.models.tensors import Linears, LinearSpec, Vectors, fusable, norm_weight
+
+
+@dataclass(frozen=True)
+class AttentionSpec(BlockSpec):
+    query_heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    scale: float
+    rope: RopeSpec
+    _: KW_ONLY
+    module: str = "self_attn"
+    norm: str | None = "input_layernorm"
+    bias: bool = False  # On Q, K and V.
+    output_bias: bool = False
+    window: int | None = None  # How many positions a token sees, its own included.
+    softcap: float | None = None  # Scaled scores become softcap * tanh(score / softcap).
+    head_norms: bool = False  # An RMSNorm with a weight over each head of Q and of K.
+    value_norm: bool = False  # One without a weight over each head of V.
+    keys_as_values: bool = False  # V is K's projection, before its norm and RoPE.
+    kv_layer: int | None = None  # An earlier layer whose keys and values this one reads, having none of its own.
+
+    @property
+    def projected(self) -> str:
+        """Which of Q, K and V have a weight."""
+        return "q" if self.kv_layer is not None else "qk" if self.keys_as_values else "qkv"
+
+    def heads(self, shard: Shard) -> HeadShard:
+        return shard.heads(self.query_heads, self.kv_heads)
+
+    def linears(self, hidden: int, shard: Shard) -> Linears:
+        def by_head(name: str, count: int, ours: range, dim: int) -> LinearSpec:
+            return LinearSpec(f"{self.module}.{name}", count * dim, hidden, head_elements(ours, dim), bias=self.bias)
+
+        heads = self.heads(shard)
+        qkv = fusable(
+            f"{self.module}.qkv_proj",
+            q=by_head("q_proj", self.query_heads, heads.queries, self.key_dim),
+            k=by_head("k_proj", self.kv_heads, heads.kv, self.key_dim),
+            v=by_head("v_proj", self.kv_heads, heads.kv, self.value_dim),
+        )
+        width, ours = self.query_heads * self.value_dim, head_elements(heads.queries, self.value_dim)
+        output = LinearSpec(f"{self.module}.o_proj", hidden, width, columns=ours, bias=self.output_bias, input_id=1)
+        return {role: qkv[role] for role in self.projected} | {"o": output}
+
+    def vectors(self, hidden: int, shard: Shard) -> Vectors:
+        norms = [f"{role}_norm" for role in self.projected[:2] if self.head_norms]
+        return super().vectors(hidden, shard) | {
+            name: norm_weight(f"{self.module}.{name}", self.key_dim) for name in norms
+        }
+
+    def unused_modules(self) -> tuple[str, ...]:
+        names = () if self.kv_layer is None else ("k_proj", "v_proj", "k_norm", "v_norm")
+        return tuple(f"{self.module}.{name}" for name in names)
+
+    def check_ranks(self, ranks: int) -> None:
+        if ranks > self.query_heads:
+            raise StartupError(f"--gpus {ranks} exceeds the model's {self.query_heads} query heads")
+
+    def cost(self, hidden: int) -> Cost:
+        return super().cost(hidden)._replace(context_macs=self.query_heads * (self.key_dim + self.value_dim))
+
+    def cache(self, shard: Shard, itemsize: int) -> CacheSpec | None:
+        if self.kv_layer is not None:
+            return None
+        return attention_cache(len(self.heads(shard).kv) * (self.key_dim + self.value_dim) * itemsize, self.window)
