@@ -1,6 +1,6 @@
 """The CUDA back end and the reference side by side."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -24,6 +24,7 @@ class Target:
     emulated: bool
     portable: bool
     cache: object
+    launchers: list = field(default_factory=list)
 
     @property
     def device(self):
@@ -32,18 +33,31 @@ class Target:
     def launcher(self, dtype):
         gpu = replace(H100, sms=6) if self.emulated else Gpu.of(self.device)
         if self.portable:
-            gpu = replace(gpu, tma=False, dependent_launch=False, shared_bytes=SMALLEST_SHARED_BYTES)
-        return (EmulatingLauncher if self.emulated else Launcher)(gpu, dtype, self.cache)
+            gpu = replace(gpu, hopper=False, shared_bytes=SMALLEST_SHARED_BYTES)
+        self.launchers.append((EmulatingLauncher if self.emulated else Launcher)(gpu, dtype, self.cache))
+        return self.launchers[-1]
+
+
+class PoisonedBuffers(Buffers):
+    """Each region has what was reserved so far and no more, and starts as NaN."""
+
+    def __init__(self, device):
+        super().__init__(device)
+        self.allocate()
+
+    def reserve(self, region, dtype, *shape):
+        super().reserve(region, dtype, *shape)
+        if (size := self.size(region)) > len(self._regions[region]):
+            fill = 0 if region is Region.COUNTERS else 255
+            self._regions[region] = torch.full((size,), fill, dtype=torch.uint8, device=self.device)
 
 
 class Rig:
     def __init__(self, target, dtype=torch.bfloat16, limits=StepLimits(8, 256, 64, 256)):  # noqa: B008
         self.device, self.dtype = target.device, dtype
-        self.buffers = Buffers(self.device)
-        for region in Region:
-            self.buffers.reserve(region, torch.uint8, (64 if region is Region.WORKSPACE else 4) << 20)
-        self.buffers.allocate()
-        self.cuda = cuda_backend(target.launcher(dtype), self.buffers, DeviceState(limits, self.device))
+        self.emulated = target.emulated
+        self.buffers, self.launcher = PoisonedBuffers(self.device), target.launcher(dtype)
+        self.cuda = cuda_backend(self.launcher, self.buffers, DeviceState(limits, self.device))
         self.reference = reference_backend(DeviceState(limits, CPU))
         self.generator = torch.Generator().manual_seed(0)
 
@@ -52,7 +66,11 @@ class Rig:
         return (torch.randn(shape, generator=self.generator) * scale).to(self.dtype).float()
 
     def ours(self, tensor):
-        return tensor.to(self.device, self.dtype)
+        """For the kernels. Until `settle`, it counts as the previous kernel's result."""
+        tensor = tensor.to(self.device, self.dtype)
+        if self.emulated:
+            self.launcher.mark_written(tensor)
+        return tensor
 
     def poisoned(self, *shape, dtype=None):
         return torch.full(shape, torch.nan, dtype=dtype or self.dtype, device=self.device)
@@ -66,7 +84,7 @@ class Rig:
 
     def settle(self):
         """Kernels read weights and splits early; in a real step those were finished long before."""
-        torch.get_device_module(self.device).synchronize()
+        (self.launcher if self.emulated else torch.cuda).synchronize()
 
     def assert_close(self, got, want, roundings=2, scale=None):
         """Within so many roundings to the kernels' dtype, of `scale` or else each row's largest value."""

@@ -1,14 +1,6 @@
-// CUDA's built-ins on a CPU. Blocks run one after another, and a block's threads are fibers that take turns.
+// CUDA's built-ins on a CPU. Keep no state here: a kernel's static data is poisoned before each block.
 #pragma once
-#include <setjmp.h>
-#include <ucontext.h>
-
-#include <algorithm>
-#include <bit>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-#include <functional>
+#include "runtime.h"
 
 #define __device__
 #define __host__
@@ -23,93 +15,46 @@ struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct alignas(8) uint2 { uint32_t x, y; };
 struct alignas(16) uint4 { uint32_t x, y, z, w; };
-static struct { uint32_t x, y; } threadIdx, blockIdx, blockDim, gridDim;
 
-namespace emulator {
+#define threadIdx emulator::thread_index()
+#define blockIdx emulator::block_index()
+#define blockDim emulator::block_size()
+#define gridDim emulator::grid_size()
 
-static struct Fiber { ucontext_t start; jmp_buf resume; bool started, done; } fibers[1024];
-static char stacks[1024][1 << 16];
-static jmp_buf scheduler;
-static std::function<void()> body;
-static long progress;
-static const char* fault;
-
-struct Rendezvous { int arrived = 0, generation = 0; };
-static Rendezvous warps[32], block_barriers[2];
-
-static void yield() {
-  if (!_setjmp(fibers[threadIdx.x].resume)) _longjmp(scheduler, 1);
-}
-
-static void require(bool condition, const char* message) {
-  if (!condition) fault = message, yield();
-}
-
-static void meet(Rendezvous& point, int threads) {
-  const int generation = point.generation;
-  progress++;
-  if (++point.arrived == threads) point = {0, generation + 1};
-  while (point.generation == generation) yield();
-}
-
-// Every lane's value.
-template <class T> static const T* exchange(const T& value) {
-  static T values[32][2][32];
-  T* all = values[threadIdx.x / 32][warps[threadIdx.x / 32].generation % 2];
-  all[threadIdx.x % 32] = value;
-  meet(warps[threadIdx.x / 32], 32);
-  return all;
-}
-
-static void enter() {
-  body();
-  fibers[threadIdx.x].done = true, progress++;
-  yield();
-}
-
-[[gnu::noinline]] static void resume(Fiber& fiber) {
-  if (_setjmp(scheduler)) return;
-  if (fiber.started) _longjmp(fiber.resume, 1);
-  fiber.started = true;
-  getcontext(&fiber.start);
-  fiber.start.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
-  makecontext(&fiber.start, enter, 0);
-  setcontext(&fiber.start);
-}
-
-static void run_block() {
-  for (Fiber& fiber : fibers) fiber.started = fiber.done = false;
-  for (Rendezvous& point : warps) point = {};
-  block_barriers[0] = block_barriers[1] = {};
-  for (bool running = true; running && !fault;) {
-    const long before = progress;
-    running = false;
-    for (threadIdx.x = 0; threadIdx.x < blockDim.x && !fault; threadIdx.x++)
-      if (!fibers[threadIdx.x].done) running = true, resume(fibers[threadIdx.x]);
-    if (running && !fault && progress == before) fault = "deadlock";
-  }
-}
-
-}  // namespace emulator
-
-static void __syncthreads() { emulator::meet(emulator::block_barriers[0], blockDim.x); }
-static void __syncwarp() { emulator::exchange(0); }
+static void __syncthreads() { emulator::sync_threads(0, blockDim.x); }
+static void __syncwarp() { emulator::sync_warp(); }
 static void __threadfence() {}
-static void __trap() { emulator::require(false, "trap"); }
+static void __trap() { emulator::fail("trap"); }
 template <class T> static T __shfl_sync(uint32_t, T value, int lane) { return emulator::exchange(value)[lane]; }
 template <class T> static T __shfl_xor_sync(uint32_t, T value, int bits) { return emulator::exchange(value)[threadIdx.x % 32 ^ bits]; }
-static bool __all_sync(uint32_t, bool value) {
+template <class T> static T __shfl_up_sync(uint32_t, T value, int by) { return __shfl_sync(0, value, threadIdx.x % 32 - (threadIdx.x % 32 < by ? 0 : by)); }
+template <class T> static T __shfl_down_sync(uint32_t, T value, int by) { return __shfl_sync(0, value, threadIdx.x % 32 + (threadIdx.x % 32 + by > 31 ? 0 : by)); }
+static uint32_t __ballot_sync(uint32_t, bool value) {
   const bool* all = emulator::exchange(value);
-  return std::all_of(all, all + 32, std::identity());
+  uint32_t bits = 0;
+  for (int lane = 0; lane < 32; lane++) bits |= uint32_t(all[lane]) << lane;
+  return bits;
 }
+static bool __all_sync(uint32_t lanes, bool value) { return !__ballot_sync(lanes, !value); }
+static bool __any_sync(uint32_t lanes, bool value) { return __ballot_sync(lanes, value); }
+
+template <class T> static constexpr T min(T a, T b) { return b < a ? b : a; }
+template <class T> static constexpr T max(T a, T b) { return a < b ? b : a; }
 static int atomicAdd(int* address, int value) { return (*address += value) - value; }
-static void atomicMax(int* address, int value) { *address = std::max(*address, value); }
+static void atomicMax(int* address, int value) { *address = max(*address, value); }
 static int atomicOr(int* address, int value) { return *address |= value; }
 
-using std::max, std::min;
-static float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
-static uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
-static int __float_as_int(float value) { return std::bit_cast<int>(value); }
+// <math.h> is slow to compile.
+extern "C" float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float), powf(float, float),
+    sqrtf(float), tanhf(float), erff(float), sinf(float), cosf(float), fabsf(float), fmaxf(float, float), fminf(float, float),
+    fmaf(float, float, float), floorf(float), ceilf(float), rintf(float), copysignf(float, float), ldexpf(float, int);
+static int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+static int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+static int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
+static float __int_as_float(int bits) { return __builtin_bit_cast(float, bits); }
+static float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+static uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+static int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 static float __fmul_rn(float a, float b) { return a * b; }
 static float __fadd_rn(float a, float b) { return a + b; }
 static float __fdividef(float a, float b) { return a / b; }

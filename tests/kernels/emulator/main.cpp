@@ -1,17 +1,14 @@
-#include SOURCE
+// Follows the kernel's source. The linker defines these three, and the library has no zeroed data but __shared__.
+extern "C" [[gnu::visibility("hidden")]] char __ehdr_start[], __bss_start[], _end[];
 
-// Returns what went wrong, if anything.
-extern "C" const char* emulate(const void* packed, size_t size, uint32_t across, uint32_t down, uint32_t threads) {
-  if (size != sizeof(Args)) return "the launcher's layout of Args is not the compiler's";
-  static Args args;
-  memcpy(&args, packed, size);
-  emulator::body = [] { ENTRY(args); };
-  emulator::fault = nullptr;
-  gridDim = {across, down}, blockDim = {threads, 1};
-  for (blockIdx.y = 0; blockIdx.y < down; blockIdx.y++)
-    for (blockIdx.x = 0; blockIdx.x < across; blockIdx.x++) {
-      memset(shared_memory, 0xff, sizeof shared_memory);  // NaN, in every format.
-      emulator::run_block();
-    }
-  return emulator::fault;
+#define UNCHECKED __attribute__((no_sanitize("thread", "alignment")))
+
+UNCHECKED static void enter(const void* args) { ENTRY(*static_cast<const Args*>(args)); }
+
+extern "C" UNCHECKED void emulate(emulator::Launch& launch) {
+  Args args;
+  if (launch.args_bytes != sizeof args) return void(launch.fault = "the launcher's layout of Args is not the compiler's");
+  emulator::copy_unchecked(&args, launch.args, sizeof args);
+  launch.args = &args;
+  emulator::run(launch, enter, {__ehdr_start, __bss_start, _end});
 }
