@@ -43,9 +43,10 @@ const uint32_t ALWAYS = 0;
 bool waited, released_early;
 uintptr_t own_bytes;
 
-[[gnu::noinline, noreturn]] void jump(void** context) { __builtin_longjmp(context, 1); }
+// `noipa` makes callers assume that anything may change while they are switched out.
+[[gnu::noipa, noreturn]] void jump(void** context) { __builtin_longjmp(context, 1); }
 
-[[gnu::noinline]] void switch_to(void** to, void** from) {
+[[gnu::noipa]] void switch_to(void** to, void** from) {
   if (!__builtin_setjmp(from)) jump(to);
 }
 
@@ -72,7 +73,7 @@ void live() {
   }
 }
 
-[[gnu::noinline]] void resume(uint32_t index) {
+[[gnu::noipa]] void resume(uint32_t index) {
   Fiber& fiber = fibers[thread = index];
   if (fiber.started) return switch_to(fiber.context, scheduler);
   static ucontext_t start;
