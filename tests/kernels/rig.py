@@ -66,8 +66,10 @@ class Rig:
         return (torch.randn(shape, generator=self.generator) * scale).to(self.dtype).float()
 
     def ours(self, tensor):
-        """For the kernels. Until `settle`, it counts as the previous kernel's result."""
-        tensor = tensor.to(self.device, self.dtype)
+        return self.fresh(tensor.to(self.device, self.dtype))
+
+    def fresh(self, tensor):
+        """Until `settle`, it counts as the previous kernel's result, which may be read only after the wait."""
         if self.emulated:
             self.launcher.mark_written(tensor)
         return tensor

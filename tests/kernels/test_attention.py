@@ -94,8 +94,9 @@ class Case:
         heads = replace(self.heads, **{name: t.to(rig.device) for name, t in tensors.items() if t is not None})
         out = rig.poisoned(len(packed), self.width)
         rig.settle()
+        qkv = [rig.fresh(part) for part in qkv]
         rig.cuda.ops.attend(Qkv(*qkv[: 1 if shared_pool else 3]), heads, shared_pool or pool, step, inverse_perm, out)
-        assert not rig.buffers.view(Region.COUNTERS, torch.int32, 4096).any()
+        assert not rig.buffers.view(Region.COUNTERS, torch.uint8, rig.buffers.size(Region.COUNTERS)).any()
         return out[:-padding], pool
 
     def check(self, slots, got):

@@ -6,6 +6,7 @@ import torch
 
 from oarlock.core.arithmetic import round_up
 from oarlock.core.settings import RandomFormat
+from oarlock.kernels.buffers import Region
 from oarlock.kernels.cuda.matmul import launch as products
 from oarlock.kernels.cuda.matmul.gemm_tiling import TILES, GemmTiling
 from oarlock.kernels.operands import Activations, LoraPool, Matmul, MatmulKernel
@@ -58,16 +59,16 @@ def moved(weight, device):
     return weight if getattr(weight, "order", None) is None else replace(weight, order=weight.order.to(device))
 
 
-def packed(rig, weight, bias=True):
+def packed(rig, weight, tokens, bias=True):
     """The same matrix for the kernels and for the reference."""
     offsets = rig.random(weight.shape[0]) if bias else None
-    ours = rig.cuda.ops.pack(moved(weight, rig.device), rig.ours(offsets) if bias else None, 0)
+    ours = rig.cuda.ops.pack(moved(weight, rig.device), rig.ours(offsets) if bias else None, tokens)
     rig.settle()
-    return ours, rig.reference.ops.pack(weight, offsets, 0)
+    return ours, rig.reference.ops.pack(weight, offsets, tokens)
 
 
-def weights(rig, form, rows, columns, bias=True):
-    return packed(rig, make_weight(rig, form, rows, columns), bias)
+def weights(rig, form, tokens, rows, columns, bias=True):
+    return packed(rig, make_weight(rig, form, rows, columns), tokens, bias)
 
 
 def padded_input(rig, tokens, columns):
@@ -93,10 +94,10 @@ CASES = {
 def test_product_matches_reference(target, form, dtype, kernel):
     rig = Rig(target, DTYPES[dtype])
     skip_unless_usable(rig, kernel, target)
-    # Each case is another variant, which the emulator takes seconds to compile.
+    # Each case is another variant for the emulator to compile.
     few = target.emulated and form not in ("bf16", "int4")
     for tokens, rows, columns in CASES[kernel][1:4:2] if few else CASES[kernel]:
-        ours, theirs = weights(rig, form, rows, columns, bias=tokens != 13)
+        ours, theirs = weights(rig, form, tokens, rows, columns, bias=tokens != 13)
         x, want = padded_input(rig, tokens, columns), torch.empty(tokens, rows)
         got = rig.poisoned(tokens + 1, round_up(rows, 8) + 8)
         rig.cuda.ops.matmul(Activations(rig.ours(x)), Matmul(ours, kernel), got[:-1, :rows])
@@ -116,7 +117,7 @@ def test_fp8_tensor_cores_match_a_reference_that_rounds_activations(target, form
     weight = make_weight(rig, "fp8" if form == "static" else form, 400, 4224)
     if form == "static":
         weight = replace(weight, activations=Fp8Activations("static", 0.02))
-    ours, theirs = packed(rig, weight)
+    ours, theirs = packed(rig, weight, 100)
     x = (rig.random(100, 4224) * torch.linspace(0.1, 3, 4224)).to(rig.dtype).float()
     want, unrounded = torch.empty(2, 100, 400)
     rig.reference.ops.matmul(Activations(x), Matmul(theirs, kernel), want)
@@ -132,7 +133,7 @@ def test_every_tiling_of_the_matrix_kernel_matches_reference(target, form, kerne
     rig = Rig(target)
     skip_unless_usable(rig, kernel, target)
     tokens, rows, columns = (270, 1040, 256) if target.emulated else (1030, 9040, 1152)
-    ours, theirs = weights(rig, form, rows, columns)
+    ours, theirs = weights(rig, form, tokens, rows, columns)
     x, got, want = rig.random(tokens, columns), rig.poisoned(tokens, rows // 2), torch.empty(tokens, rows // 2)
     monkeypatch.setattr(products, "gemm_tiling", lambda *_: GemmTiling(*tile, 1 + tile[1] // 3, 1))
     rig.cuda.ops.gated_matmul(Activations(rig.ours(x)), Matmul(ours, kernel), "silu", got)
@@ -147,7 +148,7 @@ def test_logits_keep_float32(target, form, kernel):
     skip_unless_usable(rig, kernel, target)
     if kernel is LIBRARY and target.emulated:
         pytest.skip("torch has this product only on a GPU")
-    ours, theirs = weights(rig, form, 301, 320)
+    ours, theirs = weights(rig, form, 35, 301, 320)
     x, got = rig.random(35, 320), rig.poisoned(35, 304, dtype=torch.float32)
     rig.cuda.ops.matmul(Activations(rig.ours(x)), Matmul(ours, kernel), got[:, :301])
     want = x @ theirs.data.to(rig.dtype).float().T + theirs.bias
@@ -160,7 +161,8 @@ def test_logits_keep_float32(target, form, kernel):
 def test_gated_product_matches_reference(target, form, kernel, activation):
     rig = Rig(target)
     skip_unless_usable(rig, kernel, target)
-    ours, theirs = weights(rig, form, 2 * 200, 328)
+    ours, theirs = weights(rig, form, 37, 2 * 200, 328)
+    rig.buffers.reserve(Region.PROJECTED, rig.dtype, 37, 2 * 200)
     x, got, want = rig.random(37, 328) * 2, rig.poisoned(37, 200), torch.empty(37, 200)
     rig.cuda.ops.gated_matmul(Activations(rig.ours(x)), Matmul(ours, kernel), activation, got)
     rig.reference.ops.gated_matmul(Activations(x), Matmul(theirs, kernel), activation, want)
@@ -171,7 +173,8 @@ def test_gated_product_matches_reference(target, form, kernel, activation):
 def test_each_token_gets_its_own_adapter(target, tokens, kernel):
     rig = Rig(target)
     skip_unless_usable(rig, kernel, target)
-    ours, theirs = weights(rig, "int4", 2 * 72, 4200)
+    ours, theirs = weights(rig, "int4", tokens, 2 * 72, 4200)
+    rig.buffers.reserve(Region.PROJECTED, rig.dtype, tokens, 2 * 72)
     ranks = torch.tensor([24, 0, 8], dtype=torch.int32)
     used = torch.arange(24) < ranks[:, None]
     lora = LoraPool(rig.random(3, 24, 4200, scale=1 / 64) * used[..., None], rig.random(144, 3, 24) * used / 4, ranks)
@@ -208,7 +211,7 @@ def down_norm_up(backend, x, residual, down, norm, up):
 def test_deferred_norm_matches_reference_and_gives_a_row_the_same_bits_in_any_batch(target, form, dtype):
     rig = Rig(target, DTYPES[dtype])
     hidden = (432 if target.emulated else 4432) - (8 if form == "bf16" else 0)
-    down, up = weights(rig, form, hidden, 1160), weights(rig, form, 1320 if target.emulated else 29_000, hidden)
+    down, up = weights(rig, form, 32, hidden, 1160), weights(rig, form, 32, 1320 if target.emulated else 29_000, hidden)
     x, residual, gain = rig.random(32, 1160), rig.random(32, hidden), rig.random(hidden, scale=4)
     residual[5, 7] = 30_000  # Times the gain, this would overflow fp16.
     residual = residual.to(rig.dtype).float()
@@ -228,7 +231,8 @@ def test_deferred_norm_matches_reference_and_gives_a_row_the_same_bits_in_any_ba
 def test_partial_sums_of_many_tokens_go_straight_into_the_norm(target):
     rig = Rig(target)
     skip_unless_usable(rig, MATRIX, target)
-    ours, theirs = weights(rig, "int4", 72, 3000)
+    ours, theirs = weights(rig, "int4", 40, 72, 3000)
+    rig.buffers.reserve(Region.DELTA, rig.dtype, 40, 72)
     x, residual, gain = rig.random(40, 3000), rig.random(40, 72), rig.random(72)
     got, want, norm = rig.poisoned(40, 72), torch.empty(40, 72), make_norm(gain.to(rig.device), 1e-5)
     rig.cuda.ops.matmul_add_norm(Activations(rig.ours(x)), Matmul(ours, MATRIX), rig.ours(residual), norm, got)
@@ -239,7 +243,7 @@ def test_partial_sums_of_many_tokens_go_straight_into_the_norm(target):
 @pytest.mark.parametrize("form", ["bf16", "affine4", "affine8", "nvfp4", "fp8"])
 def test_embedding_matches_reference_and_is_zero_for_rows_held_elsewhere(target, form):
     rig = Rig(target)
-    ours, theirs = weights(rig, form, 29, 4200, bias=False)
+    ours, theirs = weights(rig, form, 6, 29, 4200, bias=False)
     for state in (rig.cuda.state, rig.reference.state):
         state.tokens[:6, ID] = torch.tensor([12, 9, 10, 39, 38, 21])
     got, want = rig.poisoned(6, 4200), torch.empty(6, 4200)

@@ -34,6 +34,7 @@ def random_sampling(pick, vocabulary):
 
 def begin(rig, admissions, logits, token_limit):
     """Returns the logits as the kernels take them."""
+    rig.cuda.sampler.reserve(logits.shape[1])
     state = rig.reference.state
     uploads = Uploads(state.words, Buffers(CPU))
     slots = Slots(state, uploads, token_limit)
@@ -46,7 +47,7 @@ def begin(rig, admissions, logits, token_limit):
     state.segment_count[0] = len(admissions)
     rig.begin_step(StepShape(len(logits), decoding=True))
     ours = rig.poisoned(len(logits), round_up(logits.shape[1], 8), dtype=torch.float32)[:, : logits.shape[1]]
-    return ours.copy_(logits)
+    return rig.fresh(ours.copy_(logits))
 
 
 def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=Purpose.PLAIN, masks=None):
