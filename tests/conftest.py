@@ -14,6 +14,10 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the long tests")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "covers(*kernels, **parameters): an emulated case that runs without --full")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and not item.config.getoption("--full"):
         pytest.skip("long; runs with --full")

@@ -1,7 +1,9 @@
 """The CUDA back end and the reference side by side."""
 
+import shutil
 from dataclasses import dataclass, field, replace
 
+import pytest
 import torch
 
 from oarlock.core.plan import StepLimits
@@ -15,6 +17,7 @@ from tests.kernels.emulator.launcher import EmulatingLauncher
 
 SMALLEST_SHARED_BYTES = 101_376  # sm_86, sm_89 and sm_120
 CPU = torch.device("cpu")
+NEEDS_COMPILER = pytest.mark.skipif(not shutil.which("g++"), reason="the emulator needs g++")
 
 
 @dataclass
@@ -24,6 +27,7 @@ class Target:
     emulated: bool
     portable: bool
     cache: object
+    overlap: bool = True  # Whether a kernel may start before the previous one ends.
     launchers: list = field(default_factory=list)
 
     @property
@@ -33,7 +37,8 @@ class Target:
     def launcher(self, dtype):
         gpu = replace(H100, sms=6) if self.emulated else Gpu.of(self.device)
         if self.portable:
-            gpu = replace(gpu, hopper=False, shared_bytes=SMALLEST_SHARED_BYTES)
+            gpu = replace(gpu, tma=False, dependent_launch=False, shared_bytes=SMALLEST_SHARED_BYTES)
+        gpu = replace(gpu, dependent_launch=gpu.dependent_launch and self.overlap)
         self.launchers.append((EmulatingLauncher if self.emulated else Launcher)(gpu, dtype, self.cache))
         return self.launchers[-1]
 

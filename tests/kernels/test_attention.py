@@ -117,6 +117,9 @@ class Case:
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.covers("decode_attention", "prepare_qkv", geometry="uneven-shard")
+@pytest.mark.covers("decode_attention", geometry="fp8-odd")
+@pytest.mark.covers("decode_attention", geometry="window-and-cap", target="emulated-portable")
 def test_decode_matches_reference_with_the_same_bits_fused_or_not_and_in_any_batch(target, geometry):
     case = Case(target, geometry, [(position, 1) for position in (0, 15, 16, 96, 383, 384, 1700)])
     fused = case.run(range(7), decoding=True)
@@ -127,6 +130,7 @@ def test_decode_matches_reference_with_the_same_bits_fused_or_not_and_in_any_bat
 
 
 @pytest.mark.parametrize("geometry", ["llama", "uneven-shard", "window-and-cap"])
+@pytest.mark.covers("decode_attention", geometry="llama")
 def test_short_rows_match_reference_and_can_be_written_in_any_order(target, geometry):
     case = Case(target, geometry, [(0, 13), (1530, 9), (100, 1), (90, 7)])
     plain = case.run(range(4), decoding=False)
@@ -136,12 +140,15 @@ def test_short_rows_match_reference_and_can_be_written_in_any_order(target, geom
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
+@pytest.mark.covers("prefill_attention", geometry="wide-group-partial-rope")
+@pytest.mark.covers("prefill_attention", geometry="window-and-cap", target="emulated-portable")
 def test_prefill_matches_reference_over_consecutive_and_scattered_pages(target, geometry):
     rows = [(0, 150), (203, 70), (100, 1), (0, 2), (130, 3)] + [(1000, 250)] * (not target.emulated)
     case = Case(target, geometry, rows)
     case.check(range(len(rows)), case.run(range(len(rows)), decoding=False))
 
 
+@pytest.mark.covers("begin_step")
 def test_begin_step_matches_reference(target):
     case = Case(target, "tiny-heads", [(0, 19), (1530, 9), (100, 1)])
     ours, theirs = case.rig.cuda.state, case.rig.reference.state

@@ -91,6 +91,12 @@ CASES = {
 
 @every_format
 @exact_kernels
+@pytest.mark.covers("gemv", "small_gemm", "split_k_reduce", form="int4", dtype="bf16", kernel=VECTOR)
+@pytest.mark.covers("gemv", "small_gemm", form="cut-g384", dtype="fp16", kernel=VECTOR)
+@pytest.mark.covers("gemv", "small_gemm", form="fp8-block", dtype="bf16", kernel=VECTOR, target="emulated-portable")
+@pytest.mark.covers("gemm", form="bf16", dtype="bf16", kernel=MATRIX)
+@pytest.mark.covers("gemm", "reorder_columns", form="int4-act-order", dtype="bf16", kernel=MATRIX)
+@pytest.mark.covers("unpack_weights", form="nvfp4", dtype="bf16", kernel=LIBRARY)
 def test_product_matches_reference(target, form, dtype, kernel):
     rig = Rig(target, DTYPES[dtype])
     skip_unless_usable(rig, kernel, target)
@@ -109,6 +115,7 @@ def test_product_matches_reference(target, form, dtype, kernel):
 @pytest.mark.parametrize(
     ("form", "kernel"), [("fp8", FP8), ("fp8-block", FP8), ("static", FP8), ("fp8", MATRIX_FP8), ("static", MATRIX_FP8)]
 )
+@pytest.mark.covers("quantize_rows", "gemm", form="fp8", kernel=MATRIX_FP8)
 def test_fp8_tensor_cores_match_a_reference_that_rounds_activations(target, form, kernel):
     if target.emulated and kernel is FP8:
         pytest.skip("cuBLASLt needs a GPU")
@@ -158,6 +165,7 @@ def test_logits_keep_float32(target, form, kernel):
 @main_formats
 @exact_kernels
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.covers("activate", form="bf16", kernel=LIBRARY)
 def test_gated_product_matches_reference(target, form, kernel, activation):
     rig = Rig(target)
     skip_unless_usable(rig, kernel, target)
@@ -170,6 +178,8 @@ def test_gated_product_matches_reference(target, form, kernel, activation):
 
 
 @pytest.mark.parametrize(("tokens", "kernel"), [(1, VECTOR), (7, VECTOR), (21, VECTOR), (50, MATRIX), (50, LIBRARY)])
+@pytest.mark.covers("lora_a", tokens=7)
+@pytest.mark.covers("lora_a", tokens=21)
 def test_each_token_gets_its_own_adapter(target, tokens, kernel):
     rig = Rig(target)
     skip_unless_usable(rig, kernel, target)
@@ -189,7 +199,7 @@ def test_each_token_gets_its_own_adapter(target, tokens, kernel):
     assert state.tokens[0, ADAPTER] == 0
 
     x, got, want = rig.random(tokens, 4200), rig.poisoned(tokens, 72), torch.empty(tokens, 72)
-    on_device = LoraPool(rig.ours(lora.down), rig.ours(lora.up), ranks.to(rig.device))
+    on_device = LoraPool(rig.ours(lora.lora_a), rig.ours(lora.lora_b), ranks.to(rig.device))
     rig.settle()
     rig.cuda.ops.gated_matmul(Activations(rig.ours(x)), Matmul(ours, kernel, on_device), "silu", got)
     rig.reference.ops.gated_matmul(Activations(x), Matmul(theirs, kernel, lora), "silu", want)
@@ -208,6 +218,7 @@ def down_norm_up(backend, x, residual, down, norm, up):
 @pytest.mark.parametrize(
     ("form", "dtype"), [("bf16", "bf16"), ("bf16", "fp16"), ("int4-act-order", "bf16"), ("fp8-block", "bf16")]
 )
+@pytest.mark.covers("gemv", "small_gemm", form="int4-act-order")
 def test_deferred_norm_matches_reference_and_gives_a_row_the_same_bits_in_any_batch(target, form, dtype):
     rig = Rig(target, DTYPES[dtype])
     hidden = (432 if target.emulated else 4432) - (8 if form == "bf16" else 0)
@@ -228,6 +239,7 @@ def test_deferred_norm_matches_reference_and_gives_a_row_the_same_bits_in_any_ba
     rig.assert_close(got_residual, residual)
 
 
+@pytest.mark.covers("gemm", "add_norm")
 def test_partial_sums_of_many_tokens_go_straight_into_the_norm(target):
     rig = Rig(target)
     skip_unless_usable(rig, MATRIX, target)
@@ -241,6 +253,7 @@ def test_partial_sums_of_many_tokens_go_straight_into_the_norm(target):
 
 
 @pytest.mark.parametrize("form", ["bf16", "affine4", "affine8", "nvfp4", "fp8"])
+@pytest.mark.covers("embed", form="affine4")
 def test_embedding_matches_reference_and_is_zero_for_rows_held_elsewhere(target, form):
     rig = Rig(target)
     ours, theirs = weights(rig, form, 6, 29, 4200, bias=False)

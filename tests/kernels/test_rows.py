@@ -9,6 +9,7 @@ from tests.kernels.rig import Rig
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(3, 8), (40, 576), (9, 8200)])
+@pytest.mark.covers("add_norm")
 def test_add_norm_matches_reference(target, tokens, hidden):
     rig = Rig(target)
     residual, delta, gains = rig.random(tokens, hidden), rig.random(tokens, hidden), rig.random(2, hidden)
@@ -29,6 +30,7 @@ def test_add_norm_matches_reference(target, tokens, hidden):
         rig.assert_close(ours, residual)
 
 
+@pytest.mark.covers("gather_rows")
 def test_gather_rows_gives_zeros_for_a_negative_index(target):
     rig = Rig(target)
     table, got = rig.random(5, 4200), rig.poisoned(3, 4200)
@@ -45,6 +47,7 @@ def peer_rig(target, hidden, patience_seconds):
     return rig, inboxes.view(3, 2, PEER_ALL_REDUCE_TOKENS, 3, -1, 2)
 
 
+@pytest.mark.covers("add_norm")
 def test_add_norm_sends_its_part_to_its_peers_and_adds_theirs_in_rank_order(target):
     rig, inboxes = peer_rig(target, 4200, patience_seconds=5)
     for exchange in (1, 2, 3):

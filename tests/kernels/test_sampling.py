@@ -66,6 +66,7 @@ def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=P
 
 
 @pytest.mark.parametrize(("vocabulary", "token_limit"), [(7, 7), (1024, 1000), (9001, 8100), (128_256, 128_256)])
+@pytest.mark.covers("local_argmax", "sample_token", vocabulary=1024)
 def test_sampling_matches_reference(target, vocabulary, token_limit):
     if target.emulated and (target.portable or vocabulary > 10_000):
         pytest.skip("slow to emulate, and the same code")
@@ -108,6 +109,7 @@ def test_a_redraw_keeps_to_the_masks_and_leaves_other_rows_alone(target, vocabul
     np.testing.assert_allclose(got["logprob"], want["logprob"], atol=1e-4)
 
 
+@pytest.mark.covers("sync_tokens")
 def test_only_constrained_slots_adopt_the_results(target):
     rig = Rig(target, limits=StepLimits(40, 64, 64, LENGTH))
     admissions = [Admission(slot, [1] * LENGTH, PROMPT, Sampling(), constrained=slot % 2 == 0) for slot in range(35)]
@@ -119,6 +121,7 @@ def test_only_constrained_slots_adopt_the_results(target):
         assert backend.state.history[:, LENGTH - 1].tolist() == want
 
 
+@pytest.mark.covers("sample_token")
 def test_a_row_that_is_not_finite_fails_alone(target):
     rig = Rig(target, limits=StepLimits(4, 64, 64, LENGTH))
     logits = rig.random(4, 3000)
@@ -139,6 +142,7 @@ def test_a_guess_comes_with_the_runner_up_and_their_gap(target):
     assert (state.gaps.sum(1) > 0).sum() > 9
 
 
+@pytest.mark.covers("global_argmax")
 def test_the_ranks_candidates_give_the_token_of_the_whole_logits(target):
     rig, pick = Rig(target, limits=StepLimits(16, 64, 64, LENGTH)), random.Random(1)
     logits, parts = rig.random(16, 2900, scale=3), [(0, 1152), (1152, 2304), (2304, 2900)]

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from oarlock.core.plan import CONTINUE, NOT_DRAFTED, REJECTED
+from oarlock.core.plan import CONTINUE, NOT_DRAFTED, REJECTED, StepLimits
 from oarlock.kernels.state import ALTERNATES, ID, IS_ALTERNATE, POSITION, SLOT_INDEX, Purpose, StepShape
 from tests.kernels.rig import Rig
 
@@ -44,7 +44,7 @@ def accept_on_both(rig, drawn):
     for backend in (rig.reference, rig.cuda):
         backend.state.results[: len(drawn), 0] = torch.tensor(drawn)
         backend.speculation.accept()
-    for part in ("results", "history", "lengths", "guessed"):
+    for part in ("results", "history", "lengths", "drafted"):
         assert torch.equal(getattr(ours, part).cpu(), getattr(state, part)), part
     torch.testing.assert_close(ours.log_errors.cpu(), state.log_errors)
     return state.results[: len(drawn), 0].tolist()
@@ -67,6 +67,7 @@ def test_guessing_stops_at_the_floor(target, gaps, floor, guesses):
     assert int(rig.reference.state.drafted) == guesses
 
 
+@pytest.mark.covers("continue_drafting", "accept_drafts")
 def test_spare_tokens_go_to_the_least_sure_guesses(target):
     rig = Rig(target)
     tokens = guess_on_both(rig, [[3.0, 1.5, SURE, 2.0, 0.1, SURE, SURE]], 0.7)
@@ -94,3 +95,20 @@ def test_random_rounds_match_reference(target):
         tokens = guess_on_both(rig, gaps, pick.choice([0, 0.21, 0.43, 0.67]))
         next_ids = (tokens[:, ID] + 1).where(tokens[:, SLOT_INDEX] >= 0, 1000).tolist()
         accept_on_both(rig, [pick.choice([right, right, right, 1000, 7]) for right in next_ids])
+
+
+@pytest.mark.covers("ngram_lookup")
+def test_ngram_lookup_matches_reference(target):
+    rig = Rig(target, limits=StepLimits(8, 256, 64, 2600))
+    state, lengths = rig.reference.state, [1, 2, 40, 1025, 2500, 30]
+    state.history.random_(3, generator=rig.generator)
+    state.history[5] = torch.arange(state.history.shape[1])  # Nothing matches.
+    state.segment_count[0] = len(lengths)
+    for slot, length in enumerate(lengths):
+        state.lengths[slot] = length
+        state.segments[slot] = torch.tensor([slot, CONTINUE, 5, 5, 5 * slot, 5 * slot, 4])
+    rig.cuda.state.words.copy_(state.words)
+    before = state.history.clone()
+    for backend in (rig.cuda, rig.reference):
+        backend.speculation.ngram_lookup()
+    assert torch.equal(rig.cuda.state.history.cpu(), state.history) and not torch.equal(state.history, before)

@@ -47,7 +47,8 @@ static int atomicOr(int* address, int value) { return *address |= value; }
 // <math.h> is slow to compile.
 extern "C" float expf(float), exp2f(float), expm1f(float), logf(float), log2f(float), log1pf(float), powf(float, float),
     sqrtf(float), tanhf(float), erff(float), sinf(float), cosf(float), fabsf(float), fmaxf(float, float), fminf(float, float),
-    fmaf(float, float, float), floorf(float), ceilf(float), rintf(float), copysignf(float, float), ldexpf(float, int);
+    fmaf(float, float, float), floorf(float), ceilf(float), rintf(float), copysignf(float, float), ldexpf(float, int),
+    nextafterf(float, float);
 static int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 static int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 static int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }

@@ -14,7 +14,7 @@ from tests.kernels.emulator.compiler import HostCompiler
 
 
 class KernelFault(AssertionError):
-    pass
+    """What a kernel did that is wrong on a GPU, even where it gives the right result."""
 
 
 class Launch(ctypes.Structure):
@@ -89,7 +89,11 @@ class EmulatingLauncher(Launcher):
             self.synchronize()
         number = self._launches = self._launches + bool(overlap)
         spans = [
-            (tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes(), self._writers_of(tensor).ctypes.data)
+            (
+                tensor.untyped_storage().data_ptr(),
+                tensor.untyped_storage().nbytes(),
+                self._writers_of(tensor).ctypes.data,
+            )
             for tensor in self._tensors.values()
         ]
         storages = np.array(spans, np.uint64)

@@ -47,16 +47,16 @@ static void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 }
 
 template <int ROWS, bool TRANSPOSED = false>
-static void warpgroup_mma(float (*c)[4], const uint32_t (&a)[4], const uint8_t* tiles, int offset) {
+static void wgmma(float (*c)[4], const uint32_t (&a)[4], const uint8_t* tiles, int offset) {
   emulator::multiply(*c, ROWS, ELEMENT_FORMAT, {a}, {tiles + offset, TRANSPOSED ? Operand::TRANSPOSED_TILE : Operand::TILE});
 }
 
-template <int ROWS, bool FP8> static void warpgroup_mma_of_boxes(float (*c)[4], const uint8_t* left, const uint8_t* right, int offset) {
+template <int ROWS, bool FP8> static void wgmma_from_shared(float (*c)[4], const uint8_t* left, const uint8_t* right, int offset) {
   emulator::multiply(*c, ROWS, FP8 ? emulator::E4M3 : ELEMENT_FORMAT, {left + offset, Operand::TILE}, {right + offset, Operand::TILE});
 }
-static void begin_products() {}
-static void end_products() {}
-template <int RUNNING = 0> static void await_products() {}
+static void wgmma_fence() {}
+static void wgmma_commit() {}
+template <int RUNNING = 0> static void wgmma_wait() {}
 template <int COUNT> static void give_up_registers() {}
 template <int COUNT> static void take_registers() {}
 template <class T> static void pin(T&) {}
@@ -74,7 +74,7 @@ static uint32_t transpose_matrix(uint32_t pair) {
 static bool elect_lane() { return threadIdx.x % 32 == 0; }
 static void release_next_kernel() { emulator::release_next_kernel(); }
 static void await_previous_kernel() { emulator::await_previous_kernel(); }
-static void fence_copy_engine() {}
+static void fence_async_proxy() {}
 template <int THREADS> static void sync_first() { emulator::sync_threads(1, THREADS); }
 
 static void barrier_arrive(uint64_t* word) { emulator::barrier_update(word, 1, 0); }
@@ -91,16 +91,16 @@ static void copy_bulk(uint8_t* to, const uint8_t* from, int bytes, uint64_t* bar
   emulator::barrier_update(barrier, 0, -bytes);
 }
 
-static void copy_box(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier, bool) {
+static void tma_load(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier, bool) {
   emulator::copy_tile(to, map, column, row, barrier);
 }
 
 // Blocks run one after another, so a block does its cluster's other parts itself.
 static void sync_cluster() {}
 static void barrier_arrive_in_block(uint64_t* word, int) { barrier_arrive(word); }
-template <int BLOCKS> static void copy_box_to_cluster(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
+template <int BLOCKS> static void tma_load_multicast(uint8_t* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
   for (int block = 0; block < BLOCKS; block++) {
     const int rows = (block - int(blockIdx.x % BLOCKS)) * map->tile_rows;
-    copy_box(to + 128 * rows, map, column, row + rows, barrier, false);
+    tma_load(to + 128 * rows, map, column, row + rows, barrier, false);
   }
 }

@@ -31,6 +31,7 @@ class Schedule:
         self._most_tokens = max(state.limits.slots, BATCH_INVARIANT_TOKENS)  # That use decode attention in one step.
         self._rules: list[SplitRule] = []
         self._rule_table = self._counts = state.words.new_zeros(1)
+        buffers.reserve(Region.TILES, torch.int32, state.limits.tokens, _TILE_WORDS)  # Every step fills it.
 
     def reserve(self, rule: SplitRule) -> None:
         if rule not in self._rules:
@@ -38,7 +39,6 @@ class Schedule:
             self._rule_table = self._state.words.new_tensor(self._rules)
             self._counts = self._state.words.new_zeros(1 + len(self._rules))
         self._buffers.reserve(Region.SPLITS, torch.int32, *self._splits_shape)
-        self._buffers.reserve(Region.TILES, torch.int32, self._state.limits.tokens, _TILE_WORDS)
 
     def most_splits(self, rule: SplitRule) -> int:
         return self._most_tokens * rule.max_splits
