@@ -1,7 +1,5 @@
 """The maths of a forward pass, as launches of our kernels and of cuBLAS."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,6 +8,7 @@ from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.attention.paged import PagedAttention
 from oarlock.kernels.cuda.matmul import packing
 from oarlock.kernels.cuda.matmul.cublas import Cublas
+from oarlock.kernels.cuda.matmul.epilogue import Epilogue, squares_stride
 from oarlock.kernels.cuda.matmul.inputs import Inputs
 from oarlock.kernels.cuda.matmul.launch import Matmuls, decoder_defines, weights_argument
 from oarlock.kernels.cuda.matmul.lora import Adapters
@@ -31,11 +30,6 @@ from oarlock.kernels.state import DeviceState, StepShape
 from oarlock.models.blocks.block import Activation
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.weight import Weight
-
-
-def _squares(width: int) -> int:
-    """Of a token, as in csrc/matmul/epilogue.cuh."""
-    return 4 * ceil_div(width, 4 * packing.TILE_ROWS)
 
 
 class CudaOps:
@@ -63,7 +57,7 @@ class CudaOps:
 
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
         matrix = packing.pack(weight, bias, self.dtype)
-        self._buffers.reserve(Region.SQUARES, torch.float32, SMALL_GEMM_TOKENS, _squares(matrix.columns))
+        self._buffers.reserve(Region.SQUARES, torch.float32, SMALL_GEMM_TOKENS, squares_stride(matrix.columns))
         self._inputs.reserve(matrix, tokens)
         if matrix.activations:
             self._library.reserve_fp8(matrix, tokens)
@@ -102,10 +96,9 @@ class CudaOps:
         peers = self._peers if partial else None
         if exchanged:
             self._launcher.end_chain()
-        inverse_perm = (
-            norm.inverse_perm if norm and tokens <= SMALL_GEMM_TOKENS else None
-        )  # Scattered writes are slow in bulk.
-        split = delta is not None and delta.ndim == 3  # Then it is a matmul's partial sums.
+        # Scattered writes are slow in bulk.
+        inverse_perm = norm.inverse_perm if norm and tokens <= SMALL_GEMM_TOKENS else None
+        partials = delta if delta is not None and delta.ndim == 3 else None  # A matmul's partial sums.
         self._launcher.launch_small(
             "add_norm",
             tokens,
@@ -118,7 +111,9 @@ class CudaOps:
             },
             peers=peers and peers.argument,
             residual=residual,
-            **({"partials": delta, "splits": len(delta)} if delta is not None and split else {"delta": delta}),
+            delta=delta if partials is None else None,
+            partials=partials,
+            splits=0 if partials is None else len(partials),
             delta_gain=delta_norm and delta_norm.gain,
             gain=norm and norm.gain,
             inverse_perm=inverse_perm,
@@ -132,12 +127,12 @@ class CudaOps:
         return Activations(residual) if norm is None else Activations(out, inverse_perm is not None)
 
     def matmul(self, x: MatmulInput, matmul: Matmul, out: Tensor) -> None:
-        self._multiply(x, matmul, "STORE" if out.dtype == self.dtype else "STORE_FLOAT", out)
+        self._multiply(x, matmul, Epilogue("STORE" if out.dtype == self.dtype else "STORE_FLOAT"), out)
 
     def gated_matmul(self, x: MatmulInput, matmul: Matmul, activation: Activation, out: Tensor) -> None:
         ours = matmul.kernel is MatmulKernel.SMALL_GEMM or matmul.kernel.is_gemm
         if ours and (matmul.lora is None or len(out) <= SMALL_GEMM_TOKENS):
-            self._multiply(x, matmul, "SILU" if activation == "silu" else "GELU", out)
+            self._multiply(x, matmul, Epilogue("SILU" if activation == "silu" else "GELU"), out)
             return
         both = self._buffers.view(Region.PROJECTED, self.dtype, len(out), matmul.matrix.rows)
         self.matmul(x, matmul, both)
@@ -149,30 +144,24 @@ class CudaOps:
             delta, partials = self._buffers.view(Region.DELTA, self.dtype, *out.shape), None
             if isinstance(x, Activations) and matmul.kernel.is_gemm and matmul.lora is None:
                 operand = self._inputs.rounded(self._inputs.in_order(x, matmul.matrix), matmul)
-                partials = self._matmuls.gemm_or_partials(operand, matmul.matrix, "STORE", delta)
+                partials = self._matmuls.gemm_or_partials(operand, matmul.matrix, Epilogue("STORE"), delta)
             else:
                 self.matmul(x, matmul, delta)
             return self.add_norm(residual, ResidualUpdate(delta if partials is None else partials), norm, out)
-        squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), _squares(matmul.matrix.rows))
-        gains = {"gain": norm.gain, "gain_peak": norm.peak, "inverse_perm": norm.inverse_perm}
-        self._multiply(x, matmul, "ADD_NORM", out, residual=residual, next_squares=squares, **gains)
+        squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), squares_stride(matmul.matrix.rows))
+        self._multiply(x, matmul, Epilogue("ADD_NORM", residual=residual, norm=norm, next_squares=squares), out)
         return DeferredNorm(Activations(out, norm.inverse_perm is not None), squares, norm)
 
-    def _multiply(self, x: MatmulInput, matmul: Matmul, epilogue: str, out: Tensor, **finish: Any) -> None:
+    def _multiply(self, x: MatmulInput, matmul: Matmul, epilogue: Epilogue, out: Tensor) -> None:
         matrix, kernel, lora = matmul
         if isinstance(x, DeferredNorm):
             assert kernel is MatmulKernel.SMALL_GEMM, f"{kernel.value} cannot finish a deferred norm"
-            finish |= {
-                "squares": x.squares,
-                "norm_width": len(x.norm.gain),
-                "norm_eps": x.norm.eps,
-                "norm_peak": x.norm.peak,
-            }
+            epilogue = epilogue._replace(input_norm=x)
             x = x.undivided
         x = self._inputs.in_order(x, matrix)
         fused = self._adapters.lora_a(x.values, lora) if lora and len(out) <= SMALL_GEMM_TOKENS else None
         if kernel is MatmulKernel.SMALL_GEMM:
-            self._matmuls.gemv_or_small_gemm(x, matrix, epilogue, out, lora=fused, **finish)
+            self._matmuls.gemv_or_small_gemm(x, matrix, epilogue._replace(lora=fused), out)
         elif kernel.is_gemm:
             self._matmuls.gemm(self._inputs.rounded(x, matmul), matrix, epilogue, out)
         elif kernel is MatmulKernel.CUBLAS_FP8:

@@ -21,13 +21,6 @@ class CudaSampler:
         self._launch = launcher.launch
         self._buffers = buffers
         self._state = state
-        self._step: dict[str, Any] = {
-            "logit_tokens": state.logit_tokens,
-            "tokens": state.tokens,
-            "slots": state.slots,
-            "history": state.history,
-            "history_stride": state.history.stride(0),
-        }
 
     def reserve(self, vocab_size: int) -> None:
         rows = self._state.limits.logits
@@ -38,17 +31,18 @@ class CudaSampler:
         self._draw(self._logits(logits, token_limit), softcap, purpose)
 
     def resample(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
-        masked = self._logits(logits, token_limit) | {"mask_indices": masks.indices, "masks": masks.bits}
-        self._draw(masked, None, Purpose.PLAIN)  # `sample` has capped the logits in place.
+        self._draw(
+            self._logits(logits, token_limit, masks), None, Purpose.PLAIN
+        )  # `sample` has capped the logits in place.
 
     def sync_tokens(self, rows: int) -> None:
         grid, results = (ceil_div(rows, 32), 1), self._state.results
-        self._launch("sync_tokens", {}, grid, 32, overlap=False, logits=self._step, results=results, rows=rows)
+        self._launch("sync_tokens", {}, grid, 32, overlap=False, logits=self._logits(), results=results, rows=rows)
 
     def local_argmax(
         self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None
     ) -> Tensor:
-        return self._scan(self._logits(logits, token_limit - first_id), first_id, widest, softcap)
+        return self._local_argmax(self._logits(logits, token_limit - first_id), first_id, widest, softcap)
 
     def global_argmax(self, candidates: Tensor) -> None:
         ranks, rows, words = candidates.shape
@@ -58,7 +52,7 @@ class CudaSampler:
             (rows, 1),
             32,
             overlap=False,
-            logits=self._step,
+            logits=self._logits(),
             chunks=candidates,
             results=self._state.results,
             ranks=ranks,
@@ -66,7 +60,7 @@ class CudaSampler:
         )
 
     def _draw(self, logits: dict[str, Any], softcap: float | None, purpose: Purpose) -> None:
-        state, chunks = self._state, self._scan(logits, 0, logits["vocab_size"], softcap)
+        state, chunks = self._state, self._local_argmax(logits, 0, logits["vocab_size"], softcap)
         outputs = {
             "results": state.results,
             "alternates": state.alternates,
@@ -75,7 +69,7 @@ class CudaSampler:
         }
         self._launch("sample_token", {}, (len(chunks), 1), 1024, logits=logits, chunks=chunks, **outputs)
 
-    def _scan(self, logits: dict[str, Any], first_id: int, widest: int, softcap: float | None) -> Tensor:
+    def _local_argmax(self, logits: dict[str, Any], first_id: int, widest: int, softcap: float | None) -> Tensor:
         rows, count = len(logits["raw"]), ceil_div(widest, _VOCAB_CHUNK)
         chunks = self._buffers.view(Region.MIXED, torch.float32, rows, count * _CHUNK_WORDS)
         self._launch(
@@ -93,11 +87,21 @@ class CudaSampler:
         )
         return chunks
 
-    def _logits(self, logits: Tensor, token_limit: int) -> dict[str, Any]:
-        return self._step | {
-            "raw": logits,
-            "adjusted": self._buffers.view(Region.WORKSPACE, torch.float32, len(logits), logits.stride(0)),
-            "stride": logits.stride(0),
-            "vocab_size": logits.shape[1],
+    def _logits(self, raw: Tensor | None = None, token_limit: int = 0, masks: Masks | None = None) -> dict[str, Any]:
+        """A `Logits` argument. A kernel that only appends tokens needs no `raw`."""
+        state = self._state
+        (rows, vocab_size), stride = ((0, 0), 0) if raw is None else (raw.shape, raw.stride(0))
+        return {
+            "raw": raw,
+            "adjusted": self._buffers.view(Region.WORKSPACE, torch.float32, rows, stride),
+            "stride": stride,
+            "vocab_size": vocab_size,
             "token_limit": token_limit,
+            "mask_indices": masks and masks.indices,
+            "masks": masks and masks.bits,
+            "logit_tokens": state.logit_tokens,
+            "tokens": state.tokens,
+            "slots": state.slots,
+            "history": state.history,
+            "history_stride": state.history.stride(0),
         }

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.kernels.buffers import Buffers, Region
+from oarlock.kernels.cuda.matmul.epilogue import Epilogue
 from oarlock.kernels.cuda.matmul.gemm_tiling import gemm_tiling
 from oarlock.kernels.cuda.matmul.packing import TILE_ROWS, k_block_count
 from oarlock.kernels.cuda.runtime.gpu import Gpu
@@ -37,8 +38,6 @@ def weights_argument(matrix: Matrix) -> dict[str, Any]:
 
 
 class Matmuls:
-    """`finish` holds an Outputs argument's optional fields, as in csrc/matmul/epilogue.cuh."""
-
     def __init__(self, launcher: Launcher, buffers: Buffers) -> None:
         self._launcher = launcher
         self._buffers = buffers
@@ -50,14 +49,13 @@ class Matmuls:
         )
         self._buffers.reserve(Region.WORKSPACE, torch.uint8, _SPLIT_BYTES)
 
-    def gemv_or_small_gemm(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor, **finish: Any) -> None:
+    def gemv_or_small_gemm(self, x: Activations, matrix: Matrix, epilogue: Epilogue, out: Tensor) -> None:
         """Gives a token the same bits among any others."""
         if len(out) > SMALL_GEMM_TOKENS:
             for values, part in zip(x.values.split(SMALL_GEMM_TOKENS), out.split(SMALL_GEMM_TOKENS), strict=True):
                 self.gemv_or_small_gemm(Activations(values), matrix, epilogue, part)
             return
-        defines = {"EPILOGUE": epilogue, "LORA": int(finish.get("lora") is not None)}
-        outputs = _outputs_argument(matrix, out) | finish | {"row_scales": matrix.row_scales, "bias": matrix.bias}
+        defines, outputs = epilogue.defines, epilogue.argument(matrix, out)
         if len(out) <= _GEMV_TOKENS:
             self._gemv(x.values, matrix, defines, outputs)
         else:
@@ -120,16 +118,16 @@ class Matmuls:
             width=width,
         )
 
-    def gemm(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> None:
+    def gemm(self, x: Activations, matrix: Matrix, epilogue: Epilogue, out: Tensor) -> None:
         if (partials := self.gemm_or_partials(x, matrix, epilogue, out)) is not None:
-            self._split_k_reduce(partials, {"EPILOGUE": epilogue, "LORA": 0}, _outputs_argument(matrix, out))
+            self._split_k_reduce(partials, epilogue.defines, epilogue.argument(matrix, out, scaled=True))
 
-    def gemm_or_partials(self, x: Activations, matrix: Matrix, epilogue: str, out: Tensor) -> Tensor | None:
+    def gemm_or_partials(self, x: Activations, matrix: Matrix, epilogue: Epilogue, out: Tensor) -> Tensor | None:
         """Where the columns are split, `out` is not written, and the result is the sum of what is returned."""
         launcher, tokens, width = self._launcher, len(out), round_up(matrix.rows, VEC8)
         rounded, k_blocks = x.scales is not None, k_block_count(matrix)
         k_block_bytes = matrix.step_bytes // (round_up(matrix.rows, TILE_ROWS) * k_blocks)
-        most_splits = _SPLIT_BYTES // (4 * tokens * width) if epilogue == "STORE" else 1
+        most_splits = _SPLIT_BYTES // (4 * tokens * width) if epilogue.kind == "STORE" else 1
         tiling = gemm_tiling(
             launcher.gpu.sms, tokens, matrix.rows, k_blocks, k_block_bytes, rounded or not matrix.packed, most_splits
         )
@@ -143,7 +141,7 @@ class Matmuls:
         }
         launcher.launch(
             "gemm",
-            decoder_defines(matrix) | defines | {"EPILOGUE": "STORE_FLOAT" if splits > 1 else epilogue},
+            decoder_defines(matrix) | defines | {"EPILOGUE": "STORE_FLOAT" if splits > 1 else epilogue.kind},
             (min(tiling.items(tokens, matrix.rows), launcher.gpu.sms // cluster_blocks * cluster_blocks), 1),
             128 * (warpgroups + 1),
             # Where its registers leave room for a small kernel beside it, so does its memory.
@@ -157,10 +155,6 @@ class Matmuls:
             out_stride=out.stride(0) if partials is None else width,
         )
         return partials
-
-
-def _outputs_argument(matrix: Matrix, out: Tensor) -> dict[str, Any]:
-    return {"out": out, "tokens": len(out), "rows": matrix.rows, "out_stride": out.stride(0)}
 
 
 def _gemv_tiling(gpu: Gpu, matrix: Matrix, tokens: int) -> dict[str, int]:

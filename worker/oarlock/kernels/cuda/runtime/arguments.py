@@ -17,9 +17,10 @@ _FIELD = re.compile(r"^\s*(?:const )?(\w+)(\*?) (\w+);", re.MULTILINE)
 
 
 class StructPacker:
-    """One struct. A field that is left out or None is zero; a nested struct is given as a mapping."""
+    """One struct. Every field must be given, and None is zero. A nested struct is given as a mapping."""
 
     def __init__(self, name: str, source: str) -> None:
+        self._name = name
         body = source.partition(f"struct {name} {{")[2].partition("\n};")[0]
         self._fields: dict[str, tuple[int, struct.Struct | StructPacker]] = {}
         self.size, self.alignment = 0, 1
@@ -39,6 +40,9 @@ class StructPacker:
         self.size = round_up(self.size, self.alignment)
 
     def pack_into(self, buffer: Any, start: int, values: Mapping[str, Any]) -> None:
+        if values.keys() != self._fields.keys():
+            missing, unknown = sorted(self._fields.keys() - values.keys()), sorted(values.keys() - self._fields.keys())
+            raise TypeError(f"struct {self._name}: missing fields {missing}, unknown fields {unknown}")
         for field, value in values.items():
             offset, packer = self._fields[field]
             if value is not None:
