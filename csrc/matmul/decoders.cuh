@@ -19,7 +19,16 @@ enum Code { DENSE, UINT4, UINT8, TABLE4, E4M3, E5M2, CORRECTED };
 enum Scales { NO_SCALES, ELEMENT_SCALES, E4M3_SCALES, E8M0_SCALES };  // Byte scales need bf16's range.
 enum Origin { CENTERED, ZEROS, OFFSETS };
 
-constexpr int CHUNK = 32, K_SPLITS = 8;
+constexpr int CHUNK = 32, K_SPLITS = 8, DENSE_BLOCK_K = 64, PACKED_BLOCK_K = 128;
+constexpr int INT4_CODE_BYTES = TILE_ROWS * PACKED_BLOCK_K / 2;  // In a k-block of one tile.
+
+// An integer code, read as an element, is a subnormal number: the code times 2^-SUBNORMAL_LOG2. packing.py reads these
+// exponents, and stores scales and zero points to match.
+constexpr int BF16_SUBNORMAL_LOG2 = 133, FP16_SUBNORMAL_LOG2 = 24;
+constexpr int SUBNORMAL_LOG2 = HALF ? FP16_SUBNORMAL_LOG2 : BF16_SUBNORMAL_LOG2;
+constexpr int ONE_FMA_SHORTFALL_LOG2 = 33;  // What no bf16 scale can make up of that, and the row's scale does.
+constexpr int CODE_DIVISOR_LOG2 = 9;  // With two fmas, the first divides codes by this, and scales are stored times it.
+
 constexpr int IN_TMA_TILE = 0;  // As a run stride: the rows lie in a TMA tile.
 using Operands = uint32_t[2][4];
 
@@ -45,22 +54,22 @@ struct KBlock {
 
 template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> struct Format {
   static constexpr int BITS = KIND == DENSE ? 16 : KIND == UINT4 || KIND == TABLE4 ? 4 : 8;
-  static constexpr int BLOCK_K = BITS == 16 ? 64 : 128, GROUPS = BLOCK_K / GROUP_COLUMNS;
+  static constexpr int BLOCK_K = BITS == 16 ? DENSE_BLOCK_K : PACKED_BLOCK_K, GROUPS = BLOCK_K / GROUP_COLUMNS;
   static constexpr int SCALE_BYTES = GROUPS * (SCALE_KIND == NO_SCALES ? 0 : SCALE_KIND == ELEMENT_SCALES ? 32 : 16);
   static constexpr int GROUP_BYTES = SCALE_BYTES + (ORIGIN_KIND == CENTERED ? 0 : 32 * GROUPS);
   // A tile is RUNS separate runs of memory, and a k-block takes K_BLOCK_BYTES of each.
-  static constexpr int RUNS = BITS == 4 ? 1 : TILE_ROWS, K_BLOCK_BYTES = BITS == 4 ? 1024 + GROUP_BYTES : 128;
+  static constexpr int RUNS = BITS == 4 ? 1 : TILE_ROWS, K_BLOCK_BYTES = BITS == 4 ? INT4_CODE_BYTES + GROUP_BYTES : 128;
   static constexpr int SIDE_BYTES = BITS == 4 ? 0 : GROUP_BYTES;
   static constexpr int RUN_PADDING = BITS == 4 ? 0 : 4 * BITS;  // In shared memory, against bank conflicts.
   // For each SM, and the best on an H100. The first loads compete with the previous kernel's, so fewer go at once.
   static constexpr int IN_FLIGHT_BYTES = (BITS == 4 ? 55 : 68) << 10, EARLY_BYTES = (BITS == 4 ? 30 : 36) << 10;
-  // bf16 has the range to centre and scale an integer code in one fma. Its results are 2^33 too small.
+  // bf16 has the range to centre and scale an integer code in one fma. Its results fall short, as above.
   static constexpr bool ONE_FMA = !HALF && ORIGIN_KIND == CENTERED;
 
   template <bool IN_ORDER> __device__ static void decode(const KBlock& k_block, int chunk, Operands& a) {
     uint32_t words[2][4];
     fetch<IN_ORDER>(k_block, chunk, words);
-    const uint8_t* groups = BITS == 4 ? k_block.codes + 1024 : k_block.side;
+    const uint8_t* groups = BITS == 4 ? k_block.codes + INT4_CODE_BYTES : k_block.side;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int column = chunk * CHUNK + (GROUP_COLUMNS >= CHUNK ? 0 : IN_ORDER ? i / 2 * 16 : k_block.t / 2 * 16);
@@ -114,10 +123,10 @@ template <Code KIND, int GROUP_COLUMNS, Scales SCALE_KIND, Origin ORIGIN_KIND> s
       const int shift = BITS == 4 ? 4 * half : 0;
       const uint32_t codes = BITS == 4 ? word & 0x000f000f << shift : word, factor = scale(groups, at, half);
       if constexpr (ONE_FMA) return fma_pair(codes, factor, multiply_pair(factor, NEGATIVE | 0x00010001 << (BITS - 1 + shift)));
-      // (code - zero) / 512, exactly. Zero points are stored times -1 / 512, and scales times 512.
+      // (code - zero) over the divisor, exactly. Zero points are stored negated, and over the divisor too.
       const uint32_t stored = ORIGIN_KIND == CENTERED ? 0 : row_of(groups + SCALE_BYTES, at, half);
-      const uint32_t zero = ORIGIN_KIND == ZEROS ? stored : ORIGIN_KIND == OFFSETS ? 0 : NEGATIVE | power_of_two(BITS - 10);
-      const uint32_t small = fma_pair(codes, power_of_two((HALF ? 15 : 124) - shift), zero);
+      const uint32_t zero = ORIGIN_KIND == ZEROS ? stored : ORIGIN_KIND == OFFSETS ? 0 : NEGATIVE | power_of_two(BITS - 1 - CODE_DIVISOR_LOG2);
+      const uint32_t small = fma_pair(codes, power_of_two(SUBNORMAL_LOG2 - CODE_DIVISOR_LOG2 - shift), zero);
       return fma_pair(small, factor, ORIGIN_KIND == OFFSETS ? stored : NEGATIVE);
     }
     if constexpr (KIND == TABLE4) word = *reinterpret_cast<const uint32_t*>(k_block.table + __dp4a(word, k_block.entry_bytes << 8 * (2 * half + byte), k_block.entry_offset));
@@ -137,7 +146,7 @@ template <> struct Format<CORRECTED, 128, ELEMENT_SCALES, CENTERED> : Format<E4M
     Correction::decode<IN_ORDER>({k_block.side, nullptr, nullptr, 0, 0, 0, k_block.g, k_block.t}, chunk, correction);
 #pragma unroll
     for (int i = 0; i < 8; i++)
-      a[i / 4][i % 4] = fma_pair(correction[i / 4][i % 4], power_of_two(Correction::ONE_FMA ? 33 : 0), a[i / 4][i % 4]);
+      a[i / 4][i % 4] = fma_pair(correction[i / 4][i % 4], power_of_two(Correction::ONE_FMA ? ONE_FMA_SHORTFALL_LOG2 : 0), a[i / 4][i % 4]);
   }
 };
 

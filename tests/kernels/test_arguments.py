@@ -4,7 +4,10 @@ import struct
 
 import pytest
 
+from oarlock.core import plan, requests
+from oarlock.kernels import state
 from oarlock.kernels.cuda.runtime.arguments import StructPacker
+from oarlock.kernels.cuda.runtime.constants import constant
 
 SOURCE = """
 struct Inner {
@@ -41,3 +44,10 @@ def test_fields_are_packed_by_name_and_none_is_zero():
 def test_a_field_that_is_forgotten_or_unknown_is_an_error(values, message):
     with pytest.raises(TypeError, match=message):
         packed(**values)
+
+
+def test_the_headers_agree_with_the_numbers_that_all_back_ends_use():
+    shared = [(plan, "PAGE_TOKENS"), (requests, "MAX_TOP_LOGPROBS"), (state, "ALTERNATES")]
+    assert [constant(name) for _, name in shared] == [getattr(module, name) for module, name in shared]
+    with pytest.raises(ValueError, match="SUBNORMAL_LOG2"):  # It is an expression.
+        constant("SUBNORMAL_LOG2")

@@ -8,11 +8,12 @@ from torch import Tensor
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.requests import MAX_LOGIT_BIAS
 from oarlock.kernels.buffers import Buffers, Region
+from oarlock.kernels.cuda.runtime.constants import constant
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import VEC8
 from oarlock.kernels.state import DeviceState, Masks, Purpose
 
-_VOCAB_CHUNK, _CHUNK_WORDS = 512, 8  # So many logits are summed up in so many words.
+_VOCAB_CHUNK, _CHUNK_WORDS = constant("VOCAB_CHUNK"), 8  # So many logits are summed up in so many words.
 MAX_VOCAB_SIZE = 1024 * _VOCAB_CHUNK
 
 

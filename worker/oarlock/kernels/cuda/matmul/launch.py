@@ -10,12 +10,14 @@ from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.matmul.epilogue import Epilogue
 from oarlock.kernels.cuda.matmul.gemm_tiling import gemm_tiling
 from oarlock.kernels.cuda.matmul.packing import TILE_ROWS, k_block_count
+from oarlock.kernels.cuda.runtime.constants import constant
 from oarlock.kernels.cuda.runtime.gpu import Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.limits import SMALL_GEMM_TOKENS
 from oarlock.kernels.operands import VEC8, Activations, Matrix
 
-_K_SPLITS = _GEMV_TOKENS = 8
+_K_SPLITS = constant("K_SPLITS")
+_GEMV_TOKENS = 8
 _SPLIT_BYTES = 32 << 20  # Room for gemm's partial sums.
 
 

@@ -8,17 +8,20 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from oarlock.core.arithmetic import ceil_div, round_up
+from oarlock.kernels.cuda.runtime.constants import constant
 from oarlock.kernels.operands import VEC8, Decoding, Matrix
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.dense import DenseWeight
 from oarlock.weights.formats.quantized import Code, QuantizedWeight
 from oarlock.weights.formats.weight import Weight
 
-TILE_ROWS = 16
-DENSE_BLOCK_K = 64
-PACKED_BLOCK_K = 128
+TILE_ROWS = constant("TILE_ROWS")
+DENSE_BLOCK_K = constant("DENSE_BLOCK_K")
+PACKED_BLOCK_K = constant("PACKED_BLOCK_K")
 _BYTE_SCALES = {torch.uint8: "E8M0_SCALES", torch.float8_e4m3fn: "E4M3_SCALES"}
-_ONE_FMA_SHORTFALL = 2.0**33
+_ONE_FMA_SHORTFALL = 2.0 ** constant("ONE_FMA_SHORTFALL_LOG2")
+_ONE_FMA_GAIN = 2.0 ** constant("BF16_SUBNORMAL_LOG2") / _ONE_FMA_SHORTFALL
+_CODE_DIVISOR = 2.0 ** constant("CODE_DIVISOR_LOG2")
 
 
 def k_block_count(matrix: Matrix) -> int:
@@ -121,13 +124,13 @@ class _Packer:
         if weight.offsets is not None:
             pairs.append(self._pairs(weight.offsets / factors[:, None]))
         elif weight.zeros is not None:
-            pairs.append(self._pairs(weight.zeros / -512))
+            pairs.append(self._pairs(weight.zeros / -_CODE_DIVISOR))
         if weight.code.is_integer and wide_range and len(pairs) == 1:
-            pairs[0] = pairs[0] * 2.0**100
+            pairs[0] = pairs[0] * _ONE_FMA_GAIN
             pairs[0][..., 1] /= 16 if weight.code.bits == 4 else 1  # These rows have the high nibbles.
             factors = factors * _ONE_FMA_SHORTFALL
         elif weight.code.is_integer:
-            pairs[0] = pairs[0] * 512
+            pairs[0] = pairs[0] * _CODE_DIVISOR
         return "ELEMENT_SCALES", [self._bytes(values.to(self._dtype)) for values in pairs], factors
 
     def _pairs(self, by_group: Tensor) -> Tensor:
