@@ -1,11 +1,13 @@
 """What the device knows about each slot and about the current step. csrc/common/step.cuh has the records' twins."""
 
 import math
+from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
@@ -27,62 +29,56 @@ ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER, ENDS_SEGMENT, IS_ALTERNA
 ALTERNATES = 8  # A slot keeps those of so many consecutive positions.
 
 
+class _Field(NamedTuple):
+    shape: Callable[[StepLimits], tuple[int, ...]]
+    dtype: torch.dtype
+
+
+def _field(shape: Callable[[StepLimits], tuple[int, ...]] = lambda _: (1,), dtype: torch.dtype = torch.int32) -> Any:
+    """Declares a part of DeviceState, which each instance replaces with a view of its words."""
+    return _Field(shape, dtype)
+
+
 class DeviceState:
     """All of it is 32-bit words of one tensor, so that the host sets any part with one scatter."""
 
+    # Of each slot.
+    history: Tensor = _field(lambda most: (most.slots, most.max_context + 1))  # Its tokens.
+    page_table: Tensor = _field(lambda most: (most.slots, ceil_div(most.max_context, PAGE_TOKENS)))
+    lengths: Tensor = _field(lambda most: (most.slots,))  # How many of its tokens have been computed.
+    slots: Tensor = _field(lambda most: (most.slots, SLOT.itemsize // 4))
+    biases: Tensor = _field(lambda most: (most.slots, MAX_LOGIT_BIAS * BIAS.itemsize // 4))
+
+    # For speculation. csrc/speculation/rejection.cuh explains the floats.
+    alternates: Tensor = _field(lambda most: (most.slots, ALTERNATES))
+    gaps: Tensor = _field(lambda most: (most.slots, ALTERNATES), torch.float32)  # From draft token to alternate.
+    log_errors: Tensor = _field(lambda most: (most.slots,), torch.float32)  # They outlast requests.
+    confidence_floor: Tensor = _field(dtype=torch.float32)  # Of this verify step.
+    drafted: Tensor = _field()  # How many draft tokens each segment has so far.
+    spare_rows: Tensor = _field()  # Where the KV pool's rows for alternates begin.
+
+    # Of the step. begin_step makes the tokens from the segments.
+    segment_count: Tensor = _field()
+    segments: Tensor = _field(lambda most: (most.slots, SEGMENT_WORDS))
+    tokens: Tensor = _field(lambda most: (most.tokens, TOKEN_WORDS))
+    logit_tokens: Tensor = _field(lambda most: (most.logits,))  # For each row of logits, its token's index, or -1.
+    results: Tensor = _field(lambda most: (most.logits, RESULT.itemsize // 4))
+
     def __init__(self, limits: StepLimits, device: torch.device) -> None:
-        slots, pages = limits.slots, ceil_div(limits.max_context, PAGE_TOKENS)
-        shapes = [
-            (slots, limits.max_context + 1),
-            (slots, pages),
-            (slots,),
-            (slots, SLOT.itemsize // 4),
-            (slots, MAX_LOGIT_BIAS * BIAS.itemsize // 4),
-            (slots, ALTERNATES),
-            (slots, ALTERNATES),
-            (slots,),
-            (1,),
-            (1,),
-            (1,),
-            (1,),
-            (slots, SEGMENT_WORDS),
-            (limits.tokens, TOKEN_WORDS),
-            (limits.logits,),
-            (limits.logits, RESULT.itemsize // 4),
-        ]
-        sizes = [round_up(math.prod(shape), 4) for shape in shapes]
+        fields = {name: field for name, field in vars(DeviceState).items() if isinstance(field, _Field)}
+        sizes = [round_up(math.prod(field.shape(limits)), 4) for field in fields.values()]
         self.limits = limits
         self.words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        (
-            self.history,  # Each slot's tokens.
-            self.page_table,
-            self.lengths,  # How many of a slot's tokens have been computed.
-            self.slots,
-            self.biases,
-            self.alternates,
-            gaps,
-            log_errors,
-            confidence_floor,
-            self.drafted,  # How many draft tokens each segment has so far.
-            self.spare_rows,  # Where the KV pool's rows for alternates begin.
-            self.segment_count,
-            self.segments,
-            self.tokens,  # This and the next come from the segments, by begin_step.
-            self.logit_tokens,  # For each row of logits, its token's index, or -1.
-            self.results,
-        ) = (part[: math.prod(shape)].view(shape) for part, shape in zip(self.words.split(sizes), shapes, strict=True))
-        self.gaps: torch.Tensor = gaps.view(torch.float32)  # From each draft token to its alternate, in logits.
-        self.log_errors: torch.Tensor = log_errors.view(
-            torch.float32
-        )  # See csrc/speculation/rejection.cuh. They outlast requests.
-        self.confidence_floor: torch.Tensor = confidence_floor.view(torch.float32)  # Of this verify step.
+        for (name, field), part in zip(fields.items(), self.words.split(sizes), strict=True):
+            shape = field.shape(limits)
+            setattr(self, name, part[: math.prod(shape)].view(field.dtype).view(shape))
 
 
 class Masks(NamedTuple):
     """Which tokens some rows of logits may draw."""
 
-    indices: torch.Tensor  # int32: for each row of logits, its row of `bits`, or -1 to leave it as it is.
-    bits: torch.Tensor  # int32 [masks, mask_words]
+    indices: Tensor  # int32: for each row of logits, its row of `bits`, or -1 to leave it as it is.
+    bits: Tensor  # int32 [masks, mask_words]
 
 
 class Purpose(IntEnum):

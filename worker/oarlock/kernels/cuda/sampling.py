@@ -62,7 +62,7 @@ class CudaSampler:
 
     def _draw(self, logits: dict[str, Any], softcap: float | None, purpose: Purpose) -> None:
         state, chunks = self._state, self._local_argmax(logits, 0, logits["vocab_size"], softcap)
-        outputs = {
+        outputs: dict[str, Any] = {
             "results": state.results,
             "alternates": state.alternates,
             "gaps": state.gaps,

@@ -1,6 +1,7 @@
 """Launches the kernels that only speculation needs."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -20,7 +21,7 @@ class CudaSpeculation:
         self._goes_on = state.words.new_zeros(1)
         self._rejection = {"gaps": state.gaps, "log_errors": state.log_errors, "floor": state.confidence_floor}
         self._parts = state.words.new_empty(0, dtype=torch.int64)
-        self._shared = {
+        self._shared: dict[str, Any] = {
             "segments": state.segments,
             "segment_count": state.segment_count,
             "lengths": state.lengths,

@@ -38,7 +38,7 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
         least_sure = start + 1 + rejection.gaps(state, slot, start + 1, drafts).argsort(stable=True)
         positions[is_alternate] = least_sure[: int(is_alternate.sum())]
         end = first_token + count
-        words = (
+        words: tuple[torch.Tensor | int, ...] = (
             state.alternates[slot, positions % ALTERNATES].where(is_alternate, state.history[slot, positions]),
             slot,
             positions,
