@@ -116,8 +116,8 @@ def test_a_configuration_alone_is_planned_with_no_gpu(llama_8b, monkeypatch):
     kernels, memory = tables(finished.stdout)
     assert sorted(int(row["count"]) for row in kernels) == [1, 32, 32, 32, 32]
     assert {row["decode"] for row in kernels} == {
-        "vector to 32, matrix to 128, cuBLAS to 256",
-        "vector to 32, matrix to 256",
+        "small_gemm to 32, gemm to 128, cuBLAS to 256",
+        "small_gemm to 32, gemm to 256",
     }
     assert [row["GPU"] for row in memory] == ["0", "1"]
     for row in memory:
@@ -133,7 +133,7 @@ def test_declared_int4_is_planned_packed(llama_8b, capsys):
     assert run_plan(llama_8b) == 0
     kernels, [memory] = tables(capsys.readouterr().out)
     packed = [row for row in kernels if "g128" in row["weight"]]
-    assert [row["prefill"] for row in packed] == ["vector to 32, matrix to 2048"] * 4
+    assert [row["prefill"] for row in packed] == ["small_gemm to 32, gemm to 2048"] * 4
     weights = PROJECTIONS * (1 / 2 + 2 / 128) + VOCABULARY * 2
     assert float(memory["weights"]) == pytest.approx(weights / 1e9, abs=0.01)
 

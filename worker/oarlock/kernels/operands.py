@@ -14,11 +14,11 @@ VEC8 = 8  # Elements that a thread moves at once. Activations are padded to a mu
 
 
 class MatmulKernel(Enum):
-    SMALL_GEMM = "vector"  # Streams the weights past a few tokens. Up to 8 of them take gemv.
-    GEMM = "matrix"  # wgmma, for which packed weights are decoded in registers.
+    SMALL_GEMM = "small_gemm"  # Streams the weights past a few tokens. Up to 8 of them take gemv.
+    GEMM = "gemm"  # wgmma, for which packed weights are decoded in registers.
     CUBLAS = "cuBLAS"  # After unpacking, if need be.
     CUBLAS_FP8 = "cuBLASLt FP8"  # Rounds the activations too,
-    GEMM_FP8 = "matrix FP8"  # as does this, which takes no scales by block.
+    GEMM_FP8 = "gemm FP8"  # as does this, which takes no scales by block.
 
     @property
     def rounds_activations(self) -> bool:
