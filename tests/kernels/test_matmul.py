@@ -15,7 +15,7 @@ from oarlock.models.layers.loader import make_norm
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.formats.decode_copies import make_copy
 from oarlock.weights.formats.quantized import Code, Fp8Activations, QuantizedWeight
-from oarlock.weights.sources.random_weights import Draws, projections_in
+from oarlock.weights.sources.random_weights import RECIPES, Draws
 from tests.kernels.rig import CPU, Rig
 
 VECTOR, MATRIX, LIBRARY, FP8, MATRIX_FP8 = MatmulKernel
@@ -38,7 +38,7 @@ def make_weight(rig, form, rows, columns):
     if form == "corrected":
         return make_copy(rig.random(rows, columns, scale=columns**-0.5), "fp8+int4")
     if not form.startswith("cut"):
-        draws, recipe = Draws(rig.generator, CPU, rig.dtype), projections_in(form)("q_proj")
+        draws, recipe = Draws(rig.generator, CPU, rig.dtype), RECIPES[form]
         part = Part(form, (rows, columns), range(rows), range(columns))
         return draws.quantized(recipe, part, order_seed=0) if recipe else draws.dense(part, gain=1)
     code, group, column_offset = {"cut-g32": (Code.UINT4, 32, 24), "cut-g384": (Code.UINT4, 384, 200)}.get(

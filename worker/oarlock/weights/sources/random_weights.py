@@ -23,7 +23,7 @@ from oarlock.weights.formats.weight import Weight
 _LOGIT_DEVIATION = 1.5
 _FP8_DEVIATION = 64.0
 
-_RECIPES: dict[RandomFormat, Recipe | None] = {
+RECIPES: dict[RandomFormat, Recipe | None] = {
     "bf16": None,
     "int4": Recipe(Code.UINT4, 128),
     "int4-zeros": Recipe(Code.UINT4, 128, zeros=True),
@@ -43,7 +43,7 @@ Recipes = Callable[[str], Recipe | None]  # Each module's, or None for a dense o
 
 
 def projections_in(spec: ModelSpec, weight_format: RandomFormat) -> Recipes:
-    return lambda module: _RECIPES[weight_format] if _is_projection(spec, module) else None
+    return lambda module: RECIPES[weight_format] if _is_projection(spec, module) else None
 
 
 def _is_projection(spec: ModelSpec, module: str) -> bool:
