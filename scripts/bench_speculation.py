@@ -7,16 +7,24 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from measure.projection import Projector, Tally
+from msgspec.structs import replace
 
 from oarlock import Client
-from oarlock.bench.prompts import EDIT, PROMPTS
+from oarlock.bench.prompts import PROMPTS
 from oarlock.bench.server import served
-from oarlock.core.plan import Costs
 from oarlock.core.requests import Request, Sampling
+from oarlock.core.speculation import DRAFT, LOOKUP, Costs
 from oarlock.serving.text.tokenizer import TextEncoder
 from oarlock.weights.sources.locate import locate
 
 MAX_TOKENS = 96
+PROGRAM = "\n\n".join(
+    f'def {name}_total(orders, tax):\n    """Add up the {name} of all orders."""\n    result = 0\n'
+    f'    for order in orders:\n        if order.get("{name}") is not None:\n'
+    f'            result += order["{name}"] * (1 + tax)\n    return round(result, {digits})'
+    for digits, name in enumerate(("price", "shipping", "discount", "refund"), start=1)
+)
+EDIT = f"Rename the variable `result` to `total` in this code, and print all of it.\n\n```python\n{PROGRAM}\n```"
 
 
 def cases(args: argparse.Namespace) -> Iterator[tuple[str, list[str], float]]:
@@ -44,8 +52,8 @@ def measure(client: Client, prompts: Sequence[str], max_tokens: int, temperature
 
 
 def project(args: argparse.Namespace, cache: Path) -> None:
-    plain, guess, verify_8, verify_16 = (milliseconds / 1e3 for milliseconds in args.costs)
-    costs = Costs({1: plain}, {1: guess}, {8: verify_8, 16: verify_16}, position=0, lookup=True, stops_early=True)
+    decode, draft, verify_8, verify_16 = (milliseconds / 1e3 for milliseconds in args.costs)
+    costs = Costs({1: decode}, {8: verify_8, 16: verify_16}, 0, (LOOKUP, replace(DRAFT, seconds={1: draft})))
     folder = locate(args.model, None)
     encoder, projector = TextEncoder(folder, None), Projector(folder, costs, cache)
     stops = frozenset(() if encoder.eos_id is None else [encoder.eos_id])

@@ -1,15 +1,15 @@
 """One rank in this process, driven by the real scheduler, with no Ray or gRPC."""
 
 from collections import defaultdict
-from functools import partial
 
 import torch
 
 from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
-from oarlock.engine.loading import add_self_draft, load_decoders
+from oarlock.engine.loading import add_self_draft, load_decoders, make_cache
+from oarlock.engine.loop import StepLoop
 from oarlock.models.sharding import Shard
-from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
+from oarlock.runner.runner import Runner
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation.policy import Speculator
 from oarlock.weights.sources.config import read_spec
@@ -27,30 +27,30 @@ class LocalRank:
         add_self_draft(self.decoder, spare=1 << 36)
         self.context = self.decoder.context
         self.runner = Runner(self.decoder, pages, self.spec.vocab_size, draft)
-        sizes = (self.context.limits, pages, settings.prefix_cache, 1e4, settings.adapter_slots)
-        self.make_scheduler = partial(Scheduler, *sizes, self.spec.long_rope_after)
-        self.scheduler = self.make_scheduler()
+        self.pages = pages
+        self.schedule()
         self.stream = self.context.buffers.compute_stream
         torch.get_device_module(device).synchronize()
+
+    def schedule(self, speculator=None):
+        limits, adapter_slots = self.context.limits, self.context.settings.adapter_slots
+        cache = make_cache(self.decoder, self.pages)
+        self.scheduler = Scheduler(limits, cache, 1e4, adapter_slots, self.spec.long_rope_after, speculator)
+        self.loop = StepLoop(self.scheduler, self.runner.launch, self.runner.collect)
 
     def warm_up(self):
         with self.context.buffers.on(self.stream):
             self.runner.warm_up(lambda done, total: None)
             if self.speculates and (costs := self.runner.measure_costs()):
-                self.scheduler = self.make_scheduler(Speculator(costs, self.context.settings.speculation == "always"))
+                self.schedule(Speculator(costs, self.context.settings.speculation == "always"))
         return self
 
     def run(self, *requests):
         """Each request's (token ids, logprobs)."""
         results = defaultdict(lambda: ([], []))
-        for request in requests:
-            self.scheduler.submit(request)
         with self.context.buffers.on(self.stream):
-            while not self.scheduler.idle:
-                if plan := self.scheduler.plan():
-                    self.runner.launch(plan)
-                if not plan or self.runner.steps_in_flight == STEPS_IN_FLIGHT:
-                    for output in self.scheduler.commit(self.runner.collect()):
-                        results[output.id][0].extend(output.token_ids)
-                        results[output.id][1].extend(output.logprobs or ())
+            for committed in self.loop.run(requests):
+                for output in committed.outputs:
+                    results[output.id][0].extend(output.token_ids)
+                    results[output.id][1].extend(output.logprobs or ())
         return [results[request.id] for request in requests]

@@ -6,7 +6,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from oarlock.core.requests import Constraint, Request
-from oarlock.runner.runner import STEPS_IN_FLIGHT
 from tests.runner.test_speculation import SAMPLINGS, start, with_the_emulator_too
 from tests.support.checkpoints import write_tiny_llama
 
@@ -22,10 +21,8 @@ def run(rank, requests, is_late):
         scheduler.submit(request)
     with rank.context.buffers.on(rank.stream):
         while not scheduler.idle:
-            if plan := scheduler.plan():
-                runner.launch(plan)
-            if runner.steps_in_flight == STEPS_IN_FLIGHT or (runner.steps_in_flight and not plan):
-                for output in scheduler.commit(runner.collect()):
+            if committed := rank.loop.step():
+                for output in committed.outputs:
                     tokens[output.id] += output.token_ids
                     (due.discard if output.finish else due.add)(output.id)
             for request_id in [each for each in sorted(due) if not is_late()]:
@@ -33,7 +30,7 @@ def run(rank, requests, is_late):
                 scheduler.note_mask(request_id, ready=True)
             if runner.awaits_masks:
                 runner.resample(
-                    {slot: multiples_of(len(tokens[each]) + 2) for slot, each in scheduler.settle().items()}
+                    {slot: multiples_of(len(tokens[each]) + 2) for slot, each in scheduler.masks.settle().items()}
                 )
     return list(tokens.values())
 
@@ -51,4 +48,4 @@ def test_neither_late_masks_nor_speculation_change_a_token(tmp_path, target):
     assert all(token % (index + 2) == 0 for tokens in masked for index, token in enumerate(tokens))
     assert unmasked == plain.run(free)[0][0]
     assert run(speculative, [*constrained, free], is_late=lambda: pick.random() < 0.3) == want
-    assert speculative.scheduler.accepted_tokens
+    assert speculative.scheduler.verifier.accepted_tokens

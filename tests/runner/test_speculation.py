@@ -49,8 +49,8 @@ def assert_same_as_plain(folder, target, batches, **settings):
         for (tokens, logprobs), (want, want_logprobs) in zip(speculative.run(*batch), plain.run(*batch), strict=True):
             assert tokens == want
             assert logprobs == (want_logprobs if target else pytest.approx(want_logprobs, abs=1e-4))
-    assert speculative.scheduler.used_pages == 0
-    return speculative.scheduler.accepted_tokens / speculative.scheduler.draft_tokens
+    assert speculative.scheduler.cache.used_pages == 0
+    return speculative.scheduler.verifier.accepted_tokens / speculative.scheduler.verifier.draft_tokens
 
 
 def batches(target):

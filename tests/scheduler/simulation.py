@@ -1,8 +1,10 @@
-"""A device whose KV cache holds a hash of each position's context, and a loop that drives it as the engine does."""
+"""A device whose KV cache holds a hash of each position's context, driven by the engine's loop."""
 
 import random
-from collections import defaultdict, deque
+from collections import defaultdict
 from itertools import accumulate
+
+from msgspec.structs import replace
 
 from oarlock.core.plan import (
     CONTINUE,
@@ -10,11 +12,14 @@ from oarlock.core.plan import (
     NOT_DRAFTED,
     PAGE_TOKENS,
     REJECTED,
-    Costs,
     Segment,
     StepLimits,
     StepResult,
 )
+from oarlock.core.speculation import DRAFT, LOOKUP, Costs
+from oarlock.engine.loop import StepLoop
+from oarlock.scheduler.cache.groups.full import FullGroup
+from oarlock.scheduler.cache.manager import CacheManager
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation.policy import Speculator
 
@@ -22,7 +27,8 @@ VOCABULARY = 50
 ADAPTER_SLOTS = 2
 POISON = 99  # A context that holds this token has no finite logits.
 # Like those of an 8B model in bf16, in milliseconds.
-COSTS = Costs({1: 5.0, 8: 5.2, 16: 5.7}, {1: 1.8, 8: 2.0, 16: 2.6}, {8: 5.3, 16: 5.8, 32: 6.2}, 4e-5, True, True)
+SELF_DRAFT = replace(DRAFT, seconds={1: 1.8, 8: 2.0, 16: 2.6})
+COSTS = Costs({1: 5.0, 8: 5.2, 16: 5.7}, {8: 5.3, 16: 5.8, 32: 6.2}, 4e-5, (LOOKUP, SELF_DRAFT))
 
 
 def keys(tokens, variant):
@@ -118,7 +124,7 @@ class Device:
     def run_verify(self, segments, verify):
         """An accepted draft token is a plain step. A rejected one leaves rubbish in the cache."""
         result, drafts = StepResult([], [], {}), self.propose(segments, verify.confidence_floor)
-        self.drafted.append(max(map(len, drafts)) if verify.proposer == "draft" else 0)
+        self.drafted.append(max(map(len, drafts)) if verify.proposer == DRAFT.name else 0)
         for segment, chances in zip(segments, drafts, strict=True):
             slot, accepted = self.slots[segment.slot], True
             assert slot.length + segment.count < self.limits.max_context
@@ -187,33 +193,27 @@ class Simulation:
         long_rope_after=None,
         speculation="off",
         costs=COSTS,
+        groups=(FullGroup,),
     ):
         limits = StepLimits(slots, tokens, logits, pages * PAGE_TOKENS)
         speculator = None if speculation == "off" else Speculator(costs, speculation == "always")
-        self.scheduler = Scheduler(
-            limits, pages, prefix_cache, context_per_token, ADAPTER_SLOTS, long_rope_after, speculator
-        )
+        cache = CacheManager(groups, pages, prefix_cache)
+        self.scheduler = Scheduler(limits, cache, context_per_token, ADAPTER_SLOTS, long_rope_after, speculator)
         self.device = Device(limits, pages, context_per_token)
-        self.in_flight = deque()
         self.plans = []
         self.outputs = defaultdict(list)
+        self.loop = StepLoop(self.scheduler, self.plans.append, lambda: self.device.run(self.loop.in_flight[0]))
 
-    def launch(self):
-        if plan := self.scheduler.plan():
-            self.plans.append(plan)
-            self.in_flight.append(plan)
-        return plan
-
-    def commit(self, device_result=None):
-        result = self.device.run(self.in_flight.popleft())
-        for output in self.scheduler.commit(device_result or result):
+    def record(self, committed):
+        for output in committed.outputs if committed else ():
             self.outputs[output.id].append(output)
 
+    def commit(self):
+        self.record(self.loop.commit())
+
     def step(self):
-        plan = self.launch()
-        assert self.in_flight or self.scheduler.idle, "requests wait, yet nothing runs"
-        if len(self.in_flight) > (1 if plan else 0):
-            self.commit()
+        self.record(committed := self.loop.step())
+        assert committed or self.loop.in_flight or self.scheduler.idle, "requests wait, yet nothing runs"
 
     def run(self, *requests):
         for request in requests:

@@ -18,9 +18,7 @@ class MaskedSimulation(Simulation):
         self.delay, self.due, self.masked_tokens, self.waits = delay, {}, {}, 0
 
     def step(self):
-        plan = self.launch()
-        if len(self.in_flight) > (1 if plan else 0):
-            self.commit()
+        self.record(self.loop.step())
         for request_id, seen in self.masked_tokens.items():
             outputs = self.outputs[request_id]
             if len(outputs) > seen and not outputs[-1].finish:
@@ -30,8 +28,8 @@ class MaskedSimulation(Simulation):
         for request_id in [request_id for request_id, steps in self.due.items() if steps < 0]:
             del self.due[request_id]
             self.scheduler.note_mask(request_id, ready=True)
-        self.waits += self.scheduler.lacks_masks
-        self.scheduler.settle()
+        self.waits += self.scheduler.masks.missing
+        self.scheduler.masks.settle()
 
     def run(self, *requests):
         self.masked_tokens = {request.id: 0 for request in requests if request.constraint}
@@ -54,7 +52,7 @@ def test_late_masks_change_no_token_under_preemption_and_speculation(seed, specu
     simulation.run(*requests)
     for request in requests:
         assert simulation.tokens(request) == run_alone(request, long_after)[0]
-    assert simulation.scheduler.used_pages == 0
+    assert simulation.scheduler.cache.used_pages == 0
 
 
 def test_a_slow_grammar_is_seldom_waited_for_and_costs_the_others_no_step():

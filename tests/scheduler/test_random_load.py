@@ -76,14 +76,14 @@ def test_any_load_gives_the_outputs_of_sequential_runs_and_leaks_nothing(seed):
             cancelled.setdefault(victim, len(simulation.outputs[victim]))
             scheduler.cancel(victim)
         simulation.step()
-        if simulation.in_flight and rng.random() < 0.1:
+        if simulation.loop.in_flight and rng.random() < 0.1:
             simulation.commit()
         assert len(simulation.plans) < 50_000
 
     for request in requests:
         check_outputs(request, simulation.outputs[request.id], request.id in cancelled, long_rope_after)
     assert all(len(simulation.outputs[victim]) == count for victim, count in cancelled.items())
-    assert scheduler.used_pages == 0
+    assert scheduler.cache.used_pages == 0
     whole_pool = Request(len(requests), [VOCABULARY] * (context - 1), 1)
     simulation.run(whole_pool)
     check_outputs(whole_pool, simulation.outputs[whole_pool.id], False, long_rope_after)

@@ -6,6 +6,8 @@ import pytest
 from oarlock.core.plan import CONTINUE, Segment, StepLimits, StepResult
 from oarlock.core.requests import Request
 from oarlock.scheduler.cache.free_runs import FreeRuns
+from oarlock.scheduler.cache.groups.full import FullGroup
+from oarlock.scheduler.cache.manager import CacheManager
 from oarlock.scheduler.scheduler import Scheduler
 from tests.scheduler.simulation import POISON, Simulation, run_alone
 
@@ -70,7 +72,8 @@ def test_pages_stay_consecutive_as_sequences_grow_side_by_side():
 
 
 def test_prompts_still_get_long_runs_once_the_cache_has_filled_the_pool():
-    rng, scheduler, tables = random.Random(0), Scheduler(StepLimits(16, 2048, 16, 1024), 4000, True, 1e9), []
+    rng, tables = random.Random(0), []
+    scheduler = Scheduler(StepLimits(16, 2048, 16, 1024), CacheManager([FullGroup], 4000, True), 1e9)
     for index in range(1000):
         scheduler.submit(Request(index, [index] * rng.randint(50, 900), rng.randint(20, 100)))
     while plan := scheduler.plan():
@@ -110,7 +113,7 @@ def test_output_is_cached_as_far_as_it_was_computed(max_tokens, cached):
 def test_a_running_sequence_shares_its_prompt():
     simulation = Simulation()
     simulation.scheduler.submit(Request(0, prompt(1, 40), 50))
-    simulation.launch()
+    simulation.step()
     simulation.commit()
     assert cached_tokens(simulation, prompt(1, 40)) == 32
 
@@ -158,9 +161,11 @@ def test_a_failure_in_decode_withdraws_what_was_cached():
     simulation.scheduler.submit(Request(0, prompt(1, 40), 5))
     simulation.step()
     simulation.step()
-    simulation.commit(StepResult([-1], [0.0], {}))
+    simulation.device.run = lambda plan: StepResult([-1], [0.0], {})
+    simulation.commit()
+    del simulation.device.run
     assert [output.finish for output in simulation.outputs[0]] == [None, "non_finite"]
-    assert cached_tokens(simulation, prompt(1, 40)) == simulation.scheduler.used_pages == 0
+    assert cached_tokens(simulation, prompt(1, 40)) == simulation.scheduler.cache.used_pages == 0
 
 
 @pytest.mark.parametrize("steps", range(8))
@@ -171,6 +176,6 @@ def test_a_cancel_at_any_step_stops_the_work_and_frees_the_pages(steps):
         simulation.step()
     before = len(simulation.plans), len(simulation.outputs[0])
     simulation.scheduler.cancel(0)
-    assert simulation.scheduler.used_pages == 0
+    assert simulation.scheduler.cache.used_pages == 0
     simulation.run()
     assert (len(simulation.plans), len(simulation.outputs[0])) == before

@@ -4,8 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from oarlock.core.requests import Request
-from oarlock.scheduler.speculation.policy import AcceptanceHistory, Outcome, Speculator
-from tests.scheduler.simulation import COSTS, Simulation, run_alone
+from oarlock.core.speculation import LOOKUP
+from oarlock.scheduler.speculation.policy import Outcome, Speculator
+from oarlock.scheduler.speculation.stats import DraftStats
+from tests.scheduler.simulation import COSTS, SELF_DRAFT, Simulation, run_alone
+
+
+def draft_alone(**changes):
+    return replace(COSTS, proposers=(replace(SELF_DRAFT, **changes),))
 
 
 def simulate(speculation, costs=COSTS):
@@ -21,8 +27,8 @@ def milliseconds(simulation, acceptance, streams=1, new_tokens=300):
     simulation.device.acceptance = acceptance
     simulation.run(*(Request(index, [index], new_tokens) for index in range(streams)))
     verify_steps = [plan.segments for plan in simulation.plans if plan.verify]
-    return sum(of(COSTS.plain, len(plan.segments)) for plan in simulation.plans if not plan.verify) + sum(
-        passes * of(COSTS.guess, len(segments)) + of(COSTS.verify, sum(segment.count for segment in segments))
+    return sum(of(COSTS.decode, len(plan.segments)) for plan in simulation.plans if not plan.verify) + sum(
+        passes * of(SELF_DRAFT.seconds, len(segments)) + of(COSTS.verify, sum(segment.count for segment in segments))
         for segments, passes in zip(verify_steps, simulation.device.drafted, strict=True)
     )
 
@@ -44,27 +50,27 @@ def test_draft_tokens_that_all_fail_cost_under_three_percent(streams, overconfid
 
 @pytest.mark.parametrize("streams", [2, 4, 8])
 def test_a_stream_whose_drafts_all_fail_does_not_pay_for_the_gains_of_others(streams):
-    speculator, histories = Speculator(COSTS, forced=False), [AcceptanceHistory([7] * 20) for _ in range(streams)]
+    speculator, batch = Speculator(COSTS, forced=False), [DraftStats([7] * 20) for _ in range(streams)]
     steps = 0
     for _ in range(300):  # The first stream gets one token from each.
-        choice = speculator.choose(histories)
+        choice = speculator.choose(batch)
         steps += choice.steps if choice else 1
         if choice:
             counts = [0] + [choice.depth] * (streams - 1)
             speculator.learn(
-                choice, [Outcome(each, choice.depth, count) for each, count in zip(histories, counts, strict=True)]
+                choice, [Outcome(each, choice.depth, count) for each, count in zip(batch, counts, strict=True)]
             )
     assert 1 < steps / 300 < 1.03
 
 
 @pytest.mark.parametrize("acceptance", [0.75, 0.85, 0.95])
 def test_stopping_early_beats_a_fixed_depth(acceptance):
-    fixed = speed_up(acceptance, new_tokens=1500, costs=replace(COSTS, lookup=False, stops_early=False))
-    assert speed_up(acceptance, new_tokens=1500, costs=replace(COSTS, lookup=False)) > 1.05 * fixed
+    fixed = speed_up(acceptance, new_tokens=1500, costs=draft_alone(stops_early=False))
+    assert speed_up(acceptance, new_tokens=1500, costs=draft_alone()) > 1.05 * fixed
 
 
 def test_a_draft_that_cannot_stop_early_gets_no_floor():
-    simulation = simulate("auto", replace(COSTS, stops_early=False))
+    simulation = simulate("auto", replace(COSTS, proposers=(LOOKUP, replace(SELF_DRAFT, stops_early=False))))
     milliseconds(simulation, 0.9)
     assert {plan.verify.confidence_floor for plan in simulation.plans if plan.verify} == {0}
 
@@ -74,7 +80,11 @@ def test_draft_tokens_that_were_not_made_are_not_counted():
     simulation.device.propose = lambda segments, floor: [[1, 1][: segment.count - 1] for segment in segments]
     simulation.run(Request(0, [7], 60))
     assert simulation.plans[1].segments[0].count == 8
-    assert simulation.scheduler.draft_tokens == simulation.scheduler.accepted_tokens == sum(simulation.device.drafted)
+    assert (
+        simulation.scheduler.verifier.draft_tokens
+        == simulation.scheduler.verifier.accepted_tokens
+        == sum(simulation.device.drafted)
+    )
 
 
 def test_gain_follows_acceptance_and_load():
@@ -84,19 +94,19 @@ def test_gain_follows_acceptance_and_load():
 
 
 def test_a_draft_as_slow_as_the_model_is_never_used():
-    assert speed_up(1, costs=replace(COSTS, guess=COSTS.plain, lookup=False)) == 1
+    assert speed_up(1, costs=draft_alone(seconds=COSTS.decode)) == 1
 
 
 def test_lookup_is_tried_only_where_the_latest_tokens_have_occurred_before():
     tokens = list(range(1, 30))
-    history = AcceptanceHistory(tokens)
-    assert history.acceptance("lookup") == 0
+    stats = DraftStats(tokens)
+    assert stats.acceptance(LOOKUP) == 0
     tokens += [5, 6, 7]
-    short_match = history.acceptance("lookup")
+    short_match = stats.acceptance(LOOKUP)
     tokens += range(8, 14)
-    assert 0 < short_match < history.acceptance("lookup")
+    assert 0 < short_match < stats.acceptance(LOOKUP)
     tokens.append(1)
-    assert history.acceptance("lookup") == 0
+    assert stats.acceptance(LOOKUP) == 0
 
 
 def test_draft_tokens_past_a_stop_are_not_counted():
@@ -106,4 +116,4 @@ def test_draft_tokens_past_a_stop_are_not_counted():
     simulation.device.acceptance = 1
     simulation.run(request)
     assert len(simulation.tokens(request)) == 3  # One from the prompt, one accepted draft token, and the stop.
-    assert simulation.scheduler.draft_tokens == simulation.scheduler.accepted_tokens == 1
+    assert simulation.scheduler.verifier.draft_tokens == simulation.scheduler.verifier.accepted_tokens == 1

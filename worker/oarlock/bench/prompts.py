@@ -48,16 +48,9 @@ _SUMMARIES = (
     "Say in your own words what this text is about.",
     "Summarize this text for a busy manager.",
 )
-_PROGRAM = "\n\n".join(
-    f'def {name}_total(orders, tax):\n    """Add up the {name} of all orders."""\n    result = 0\n'
-    f'    for order in orders:\n        if order.get("{name}") is not None:\n'
-    f'            result += order["{name}"] * (1 + tax)\n    return round(result, {digits})'
-    for digits, name in enumerate(("price", "shipping", "discount", "refund"), start=1)
-)
 
 PROMPTS = {
     "chat": [question.format(topic) for topic, question in product(_TOPICS, _QUESTIONS)],
     "code": [f"Write a {language} function that {task}." for task, language in product(_TASKS, _LANGUAGES)],
     "summary": [f"{request}\n\n{passage}" for passage, request in product(_PASSAGES, _SUMMARIES)],
 }
-EDIT = f"Rename the variable `result` to `total` in this code, and print all of it.\n\n```python\n{_PROGRAM}\n```"

@@ -4,7 +4,7 @@ Each running request has a *slot* on the device, which holds its tokens, its len
 state. A sampled token is appended there by the device, so the next step can be planned before the host has seen it.
 """
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -12,14 +12,13 @@ from oarlock.core.arithmetic import ceil_div
 from oarlock.core.requests import Sampling
 
 PAGE_TOKENS = 16
+STEPS_IN_FLIGHT = 2
 NO_ADAPTER = -1
 CONTINUE = -1  # As a segment's start: go on from the slot's length on the device.
 MAX_VERIFY_SEGMENTS = 16  # The most that a verify step has.
 LONGEST_MATCH = 16  # Lookup compares no more of a slot's latest tokens.
 REJECTED = -2  # As a result's token: it came after a rejected draft token.
 NOT_DRAFTED = -3  # Likewise: the draft had stopped before it.
-
-ProposerName = Literal["lookup", "draft"]
 
 
 class Admission(Struct, frozen=True, array_like=True):
@@ -62,20 +61,9 @@ class Segment(Struct, frozen=True, array_like=True):
 class VerifyStep(Struct, frozen=True, array_like=True):
     """All but the first of each segment's tokens are draft tokens. Its slot advances past the accepted ones."""
 
-    proposer: ProposerName
+    proposer: str  # Its profile's name.
     alternates: int = 0  # Room for so many in each segment. They also take the room of tokens not drafted.
     confidence_floor: float = 0  # A draft stops when the segments' mean chance of no rejection is down to this.
-
-
-class Costs(Struct, frozen=True):
-    """Seconds, as measured at start-up, without attention."""
-
-    plain: dict[int, float]  # By segments, as is the next.
-    guess: dict[int, float]  # Empty without a draft.
-    verify: dict[int, float]  # By tokens.
-    position: float  # To attend to one.
-    lookup: bool
-    stops_early: bool  # The draft heeds a verify step's confidence_floor.
 
 
 class AdapterLoad(Struct, frozen=True, array_like=True):

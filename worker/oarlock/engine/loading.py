@@ -27,6 +27,8 @@ from oarlock.models.decoder import Decoder
 from oarlock.models.layers.context import RankContext
 from oarlock.models.spec import ModelSpec
 from oarlock.runner.runner import Runner
+from oarlock.scheduler.cache.groups.full import FullGroup
+from oarlock.scheduler.cache.manager import CacheManager
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.source import open_source
 
@@ -98,6 +100,11 @@ def load_model(
         decoders = [decoder, draft] if draft else [decoder]
         connect_peers([each.context for each in decoders], max(each.spec.hidden for each in decoders))
     return decoder, draft
+
+
+def make_cache(decoder: Decoder, pages: int) -> CacheManager:
+    """The scheduler's side of the KV cache."""
+    return CacheManager([FullGroup], pages, decoder.context.settings.prefix_cache)
 
 
 def start_runner(

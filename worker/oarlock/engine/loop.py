@@ -1,76 +1,51 @@
-"""The step loop. Rank 0 leads: it schedules, and the others run what it sends them."""
+"""The step loop: plan, launch, collect. The next step is launched before this one is awaited, so no GPU idles."""
 
-from collections.abc import Sequence
-from typing import NoReturn
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-from oarlock.comm.channel import Channel
-from oarlock.core.messages import Cancel, DropAdapter, Outputs
-from oarlock.core.plan import StepPlan
-from oarlock.core.requests import Request
-from oarlock.engine.control import Control
-from oarlock.engine.grammar.manager import GrammarManager
-from oarlock.runner.runner import STEPS_IN_FLIGHT, Runner
+from oarlock.core.plan import STEPS_IN_FLIGHT, StepPlan, StepResult
+from oarlock.core.requests import Output, Request
 from oarlock.scheduler.scheduler import Scheduler
 
-ToFollower = StepPlan | DropAdapter
+
+class Committed(NamedTuple):
+    plan: StepPlan
+    result: StepResult
+    outputs: list[Output]
 
 
-def lead(
-    driver: Channel,
-    followers: Sequence[Channel],
-    scheduler: Scheduler,
-    runner: Runner,
-    grammars: GrammarManager,
-    control: Control,
-) -> NoReturn:
-    """Until a channel closes."""
+class StepLoop:
+    def __init__(
+        self, scheduler: Scheduler, launch: Callable[[StepPlan], None], collect: Callable[[], StepResult]
+    ) -> None:
+        """`collect` waits for the oldest plan that was launched."""
+        self.in_flight: deque[StepPlan] = deque()
+        self._scheduler = scheduler
+        self._launch = launch
+        self._collect = collect
 
-    def order(message: ToFollower) -> None:
-        for follower in followers:
-            follower.send(message)
-        _carry_out(message, runner, control)
+    def step(self) -> Committed | None:
+        """Launches a step if there is one, and commits the oldest unless another could first be launched.
 
-    while True:
-        for message in driver.receive(wait=scheduler.idle and grammars.idle):
-            if isinstance(message, Request):
-                (grammars if message.constraint else scheduler).submit(message)
-            elif isinstance(message, Cancel):
-                scheduler.cancel(message.id)
-                grammars.cancel(message.id)
-            else:
-                order(message)
-        grammars.poll()
-        plan = scheduler.plan()
-        if plan is not None:
-            order(plan)
-        stalled, outputs = plan is None and not runner.steps_in_flight, []
-        if runner.steps_in_flight == STEPS_IN_FLIGHT or (plan is None and runner.steps_in_flight):
-            outputs = scheduler.commit(runner.collect())
-        outputs += grammars.advance(outputs)
-        if outputs or scheduler.idle:
-            counts = scheduler.draft_tokens, scheduler.accepted_tokens
-            driver.send(Outputs(outputs, scheduler.used_pages, *counts, scheduler.running))
-        if runner.awaits_masks:
-            grammars.settle()
-        elif stalled and not grammars.idle:
-            grammars.wait(driver)
-            control.steps += 1  # Waiting for a grammar is not a hang.
+        With constrained requests, the caller settles the masks before the next call.
+        """
+        if plan := self._scheduler.plan():
+            self._launch(plan)
+            self.in_flight.append(plan)
+        return self.commit() if len(self.in_flight) >= (STEPS_IN_FLIGHT if plan else 1) else None
 
+    def commit(self) -> Committed:
+        """Waits for the oldest step in flight."""
+        result = self._collect()
+        return Committed(self.in_flight.popleft(), result, self._scheduler.commit(result))
 
-def follow(leader: Channel, runner: Runner, control: Control) -> NoReturn:
-    """Until the channel closes."""
-    while True:
-        for message in leader.receive(wait=True):
-            if runner.steps_in_flight == STEPS_IN_FLIGHT:
-                runner.collect()
-            _carry_out(message, runner, control)
-
-
-def _carry_out(message: ToFollower, runner: Runner, control: Control) -> None:
-    if isinstance(message, DropAdapter):
-        control.adapters.pop(message.id, None)  # A broken one was never kept.
-        return
-    for load in message.adapter_loads:
-        runner.load_adapter(load.adapter_slot, control.adapters[load.adapter])
-    runner.launch(message)
-    control.steps += 1
+    def run(self, requests: Iterable[Request]) -> Iterator[Committed]:
+        """Serves requests that have no constraint, until none is left."""
+        for request in requests:
+            self._scheduler.submit(request)
+        while not self._scheduler.idle:
+            if committed := self.step():
+                yield committed
+            elif not self.in_flight:
+                raise RuntimeError("requests wait, yet nothing can run")

@@ -17,8 +17,8 @@ from oarlock.core.settings import RankConfig
 from oarlock.engine.control import Control
 from oarlock.engine.grammar.manager import GrammarManager
 from oarlock.engine.grammar.messages import Setup
-from oarlock.engine.loading import load_model, start_runner
-from oarlock.engine.loop import ToFollower, follow, lead
+from oarlock.engine.loading import load_model, make_cache, start_runner
+from oarlock.engine.roles import ToFollower, follow, lead
 from oarlock.models.sharding import Shard
 from oarlock.models.spec import ModelSpec
 from oarlock.scheduler.scheduler import Scheduler
@@ -71,8 +71,7 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
     limits = replace(decoder.context.backend.state.limits, max_context=ready.max_context)
     scheduler = Scheduler(
         limits,
-        ready.kv_tokens // PAGE_TOKENS,
-        config.settings.prefix_cache,
+        make_cache(decoder, ready.kv_tokens // PAGE_TOKENS),
         _context_per_token(decoder.spec),
         config.settings.adapter_slots,
         decoder.spec.long_rope_after,

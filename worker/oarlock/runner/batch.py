@@ -1,7 +1,7 @@
 """Lays a plan's segments out as one batch of tokens, padded to a size that has a CUDA graph."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,8 @@ from oarlock.kernels.state import DeviceState, Purpose, StepShape
 from oarlock.runner.uploads import Uploads
 
 VERIFY_SIZES = [8, 16, MAX_VERIFY_TOKENS]
+
+Work = dict[Hashable, Callable[[], None]]  # All that may be launched, each to become a graph.
 
 
 @dataclass(frozen=True, slots=True)

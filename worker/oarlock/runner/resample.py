@@ -14,8 +14,7 @@ from oarlock.core.plan import mask_words
 from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS
 from oarlock.kernels.state import Masks
 from oarlock.models.decoder import Decoder
-from oarlock.runner.batch import padded
-from oarlock.runner.proposers.choose import Work
+from oarlock.runner.batch import Work, padded
 
 Mask = NDArray[np.int32]
 

@@ -6,19 +6,19 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 
 import torch
+from msgspec.structs import replace
 
-from oarlock.core.plan import MAX_VERIFY_SEGMENTS, Costs, Segment, StepPlan, StepResult, VerifyStep
+from oarlock.core.plan import MAX_VERIFY_SEGMENTS, STEPS_IN_FLIGHT, Segment, StepPlan, StepResult, VerifyStep
+from oarlock.core.speculation import Costs
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
-from oarlock.runner.batch import VERIFY_SIZES, Batch, BatchBuilder, logit_sizes, step_shapes
-from oarlock.runner.proposers.choose import Work, make_proposers, stops_early
+from oarlock.runner.batch import VERIFY_SIZES, Batch, BatchBuilder, Work, logit_sizes, step_shapes
+from oarlock.runner.proposers.choose import make_proposers
 from oarlock.runner.resample import Mask, Resampler
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 from oarlock.weights.formats.lora import Adapter
-
-STEPS_IN_FLIGHT = 2
 
 
 def step_work(decoder: Decoder, token_limit: int, verifies: bool = True) -> Work:
@@ -54,7 +54,7 @@ class Runner:
         self._uploads = Uploads(self._state.words, buffers)
         self._slots = Slots(self._state, self._uploads, token_limit)
         self._builder = BatchBuilder(self._state, self._uploads)
-        self._proposers = make_proposers(decoder, draft, token_limit)
+        self._proposers = {each.profile.name: each for each in make_proposers(decoder, draft, token_limit)}
         self._work = step_work(decoder, token_limit, bool(self._proposers))  # `warm_up` turns each into a graph.
         for proposer in self._proposers.values():
             self._work |= proposer.work
@@ -112,13 +112,15 @@ class Runner:
         counts = [each.tokens for each in step_shapes(self._state.limits, False) if each.decoding]
         counts = [count for count in counts if count <= MAX_VERIFY_SEGMENTS]
         counts = sorted({1, min(8, counts[-1]), counts[-1]})
-        plain = {count: seconds(StepShape(count, True)) for count in counts}
-        draft = self._proposers.get("draft")
-        guess = {count: seconds(draft.propose(count, 2, False)[-1]) for count in counts} if draft else {}
+        decode = {count: seconds(StepShape(count, True)) for count in counts}
+        profiles = tuple(
+            replace(each.profile, seconds={count: seconds(key) for count in counts if (key := each.draft_pass(count))})
+            for each in self._proposers.values()
+        )
         verify = {size: seconds(StepShape(size, purpose=Purpose.VERIFY)) for size in VERIFY_SIZES}
         self._state.drafted.zero_()
-        position = plain[1] * self._decoder.kv_cache.token_bytes / self._decoder.step_bytes
-        return Costs(plain, guess, verify, position, "lookup" in self._proposers, stops_early(self._decoder))
+        position = decode[1] * self._decoder.kv_cache.token_bytes / self._decoder.step_bytes
+        return Costs(decode, verify, position, profiles)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         for projection in self._decoder.projections:

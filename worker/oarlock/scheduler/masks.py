@@ -1,31 +1,39 @@
-"""Whether a constrained sequence joins a step before its mask is made."""
+"""The constrained sequences of the latest plan, whose masks are made while its step runs."""
 
-_MOST_STRIKES = 3
-_FORGIVENESS = 1 / 16  # Of a strike, for each mask that a step waited for and got.
+from oarlock.core.plan import Rewind, StepPlan
+from oarlock.scheduler.mask_pace import MaskPace
+from oarlock.scheduler.sequence import Sequence
+from oarlock.scheduler.step import Step
 
 
-class MaskPace:
-    """A step waits briefly for a missing mask, so a sequence that often misses joins only with its mask in hand."""
-
+class PendingMasks:
     def __init__(self) -> None:
-        self.ready = True  # The mask for its next token is made.
-        self.missed = False  # Its latest segment had no mask in time.
-        self._strikes = 0.0
-        self._careful_tokens = 0
+        self._pending: list[tuple[Sequence, MaskPace, Step]] = []
 
     @property
-    def sits_out(self) -> bool:
-        return self._careful_tokens > 0 and not self.ready
+    def missing(self) -> bool:
+        return any(not (pace.ready or sequence.done) for sequence, pace, _ in self._pending)
 
-    def settle(self) -> bool:
-        """Uses the mask up, if it is there."""
-        in_time, self.ready = self.ready, False
-        if not in_time:
-            self._careful_tokens = int(4**self._strikes)  # Counting the one that it missed.
-            self._strikes = min(self._strikes + 1, _MOST_STRIKES)
-        elif self._careful_tokens:
-            self._careful_tokens -= 1
-        else:
-            self._strikes = max(self._strikes - _FORGIVENESS, 0)
-        self.missed = not in_time
+    def expect(self, sequence: Sequence, pace: MaskPace, step: Step) -> None:
+        """The step draws a token for the sequence."""
+        self._pending.append((sequence, pace, step))
+
+    def expect_decode(self, sequence: Sequence, pace: MaskPace, step: Step, plan: StepPlan) -> None:
+        """Also takes back the token that the device drew without a mask, if the last one was late."""
+        self.expect(sequence, pace, step)
+        if pace.missed:
+            plan.rewinds.append(Rewind(sequence.slot, sequence.planned))
+
+    def settle(self) -> dict[int, int]:
+        """The requests, by slot, whose masks are in time. The others will repeat their last position."""
+        in_time = {}
+        for sequence, pace, step in self._pending:
+            if sequence.done:
+                continue
+            if pace.settle():
+                in_time[sequence.slot] = sequence.request.id
+            else:
+                sequence.planned -= 1
+                step.late.add(sequence)
+        self._pending.clear()
         return in_time

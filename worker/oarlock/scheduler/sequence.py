@@ -1,19 +1,11 @@
 """A request's progress, as far as the host knows it."""
 
-from array import array
-from hashlib import sha256
-
-from oarlock.core.arithmetic import ceil_div
-from oarlock.core.plan import PAGE_TOKENS, StepResult
+from oarlock.core.plan import StepResult
 from oarlock.core.requests import Output, Request
-from oarlock.scheduler.masks import MaskPace
-from oarlock.scheduler.speculation.policy import AcceptanceHistory
+from oarlock.scheduler.mask_pace import MaskPace
+from oarlock.scheduler.speculation.stats import DraftStats
 
 NO_SLOT = -1
-
-
-def page_count(tokens: int) -> int:
-    return ceil_div(tokens, PAGE_TOKENS)
 
 
 class Sequence:
@@ -27,17 +19,17 @@ class Sequence:
         self.long_rope = False
         self.order = (0, 0, 0.0, 0)  # In its client's line, while it waits.
         self.slot = NO_SLOT
-        self.pages: list[int] = []
+        self.reserved = 0  # Positions for which every cache group has room.
         self.planned = 0  # Positions that the device will have computed after the latest plan, at most.
         self.pace = MaskPace() if request.constraint else None
         # The host cannot mask a draft token that it has not seen.
-        self.history = AcceptanceHistory(self.tokens, may_draft=not self.pace)
+        self.draft_stats = DraftStats(self.tokens, may_draft=not self.pace)
         self.finite = False  # Its present pages have given a finite result.
         self.resume_after = 0  # Once preempted, it waits until this many plans are committed.
         self.cached_tokens = 0
         self.scored = len(request.output_ids)
         self.done = False
-        self.digests: list[bytes] = []
+        self.digests: list[bytes] = []  # Those that `prefix_digests` has computed so far.
 
     @property
     def prefill_end(self) -> int:
@@ -49,18 +41,6 @@ class Sequence:
             self.reach = min(self.end, long_after)
         elif not self.long_rope:
             self.reach, self.long_rope, self.digests = self.end, True, []
-
-    def prefix_digests(self) -> list[bytes]:
-        """One for each full page before the last token, which stands for that page and all before it."""
-        # The adapter and the frequencies change the keys of the same tokens.
-        salt = f"{self.request.adapter} {self.long_rope} {self.request.cache_salt.hex()}"
-        start, stop = len(self.digests) * PAGE_TOKENS, (len(self.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
-        tokens = array("I", self.tokens[start:stop])
-        digest = self.digests[-1] if self.digests else sha256(salt.encode()).digest()
-        for offset in range(0, len(tokens), PAGE_TOKENS):
-            digest = sha256(digest + tokens[offset : offset + PAGE_TOKENS].tobytes()).digest()
-            self.digests.append(digest)
-        return self.digests
 
     def add_token(self, result: StepResult, entry: int) -> Output:
         request, token = self.request, result.token_ids[entry]
@@ -76,7 +56,18 @@ class Sequence:
             output.finish = "length"
         return output
 
-    def add_scores(self, result: StepResult, entries: range, start: int) -> Output | None:
+    def add_chunk(self, result: StepResult, entries: range, start: int) -> Output | None:
+        """Takes the results of a chunk that has logits."""
+        if self.request.score:
+            return self._add_scores(result, entries, start)
+        first = len(self.tokens) == self.prompt_tokens
+        output = self.add_token(result, entries.start)
+        if first:
+            output.cached_tokens = self.cached_tokens
+        self.finite = bool(output.token_ids) and self.slot != NO_SLOT
+        return output
+
+    def _add_scores(self, result: StepResult, entries: range, start: int) -> Output | None:
         """`entries` rate the positions from `start` on. Those that were output before a preemption are left out."""
         first = entries.start + self.scored - start
         if first >= entries.stop:

@@ -87,10 +87,10 @@ class GrammarManager:
         """Ends the step that awaits masks, with those that come before the device would stand idle."""
         scheduler = self._scheduler
         self.poll()
-        while scheduler.lacks_masks and (time.perf_counter() < self._patient_until or not self._runner.starved):
+        while scheduler.masks.missing and (time.perf_counter() < self._patient_until or not self._runner.starved):
             os.sched_yield()  # A sleep would overshoot by a large part of a step.
             self.poll()
-        self._runner.resample({slot: self._masks[request_id] for slot, request_id in scheduler.settle().items()})
+        self._runner.resample({slot: self._masks[request_id] for slot, request_id in scheduler.masks.settle().items()})
 
     def wait(self, driver: Channel) -> None:
         """Until the worker or the driver has something to say, and for less than a heartbeat."""

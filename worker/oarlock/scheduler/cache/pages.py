@@ -1,44 +1,42 @@
-"""The KV pool. A page is free, held by sequences, or evictable: in the prefix cache and held by none."""
+"""The pool that all cache groups share. A page is free, held by sequences, or evictable: cached and held by none."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
+from oarlock.core.arithmetic import ceil_div
+from oarlock.core.plan import PAGE_TOKENS
 from oarlock.scheduler.cache.free_runs import FreeRuns
 
 _SLACK_SHARE = 1 / 8  # How much of the pool may be evicted early, so that free pages form runs.
 _EARLY_EVICTIONS = 2  # Tries for each allocation, which bounds its cost.
 
 
+def page_count(tokens: int) -> int:
+    return ceil_div(tokens, PAGE_TOKENS)
+
+
 class PagePool:
     def __init__(self, pages: int) -> None:
         self.size = pages
+        self.on_evict: list[Callable[[list[int]], None]] = []  # Each is told of pages that are no longer cached.
         self._slack = int(pages * _SLACK_SHARE)
         self._free = FreeRuns(pages)
         self._holders = [0] * pages
-        self._page_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._cached: set[int] = set()
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
 
     @property
     def available(self) -> int:
         return self._free.count + len(self._evictable)
 
-    def match(self, digests: list[bytes]) -> list[int]:
-        """The cached pages of the longest prefix."""
-        pages = []
-        for digest in digests:
-            if (page := self._page_of.get(digest)) is None:
-                break
-            pages.append(page)
-        return pages
-
-    def acquire(self, cached: list[int], count: int, room: int, spare: int) -> list[int] | None:
-        """Holds `cached` and `count` more pages, unless fewer than `spare` would then be available."""
-        if sum(page in self._evictable for page in cached) + count + spare > self.available:
-            return None
+    def try_hold(self, cached: list[int], spare: int) -> bool:
+        """Holds cached pages, unless fewer than `spare` would then be available."""
+        if sum(page in self._evictable for page in cached) + spare > self.available:
+            return False
         for page in cached:
             self._evictable.pop(page, None)
             self._holders[page] += 1
-        return cached + self.take(count, cached[-1] if cached else None, room)
+        return True
 
     def take(self, count: int, after: int | None, room: int) -> list[int]:
         """Holds `count` of the available pages, placed as FreeRuns.take places them."""
@@ -59,28 +57,30 @@ class PagePool:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
-            if page in self._digest_of:
+            if page in self._cached:
                 self._evictable[page] = None
             else:
                 freed.append(page)
         self._free.give(freed)
 
-    def publish(self, digests: list[bytes], pages: list[int]) -> None:
-        """Offers the first of a sequence's pages to others. A page whose content is already cached stays private."""
-        for digest, page in zip(digests, pages, strict=False):
-            if self._page_of.setdefault(digest, page) == page:
-                self._digest_of[page] = digest
+    def keep(self, pages: list[int]) -> None:
+        """Marks held pages as cached, so that their release makes them evictable and not free."""
+        self._cached.update(pages)
 
-    def withdraw(self, digests: list[bytes]) -> None:
-        """Takes pages out of the cache. Whoever holds one keeps it."""
-        pages = [self._page_of.pop(digest) for digest in digests if digest in self._page_of]
+    def discard(self, pages: list[int]) -> None:
+        """Evicts cached pages now. One that is held becomes free at its release."""
         for page in pages:
-            del self._digest_of[page]
             self._evictable.pop(page, None)
+        self._uncache(pages)
         self._free.give([page for page in pages if not self._holders[page]])
 
     def _evict(self, count: int) -> None:
-        pages = [self._evictable.popitem(last=False)[0] for _ in range(min(count, len(self._evictable)))]
-        for page in pages:
-            del self._page_of[self._digest_of.pop(page)]
-        self._free.give(pages)
+        if count > 0 and self._evictable:
+            pages = [self._evictable.popitem(last=False)[0] for _ in range(min(count, len(self._evictable)))]
+            self._uncache(pages)
+            self._free.give(pages)
+
+    def _uncache(self, pages: list[int]) -> None:
+        self._cached.difference_update(pages)
+        for forget in self.on_evict:
+            forget(pages)

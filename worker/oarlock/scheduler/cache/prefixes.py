@@ -1,0 +1,59 @@
+"""The prefix cache: pages by the digest of the tokens up to their end."""
+
+from array import array
+from hashlib import sha256
+
+from oarlock.core.plan import PAGE_TOKENS
+from oarlock.scheduler.cache.pages import PagePool
+from oarlock.scheduler.sequence import Sequence
+
+
+def prefix_digests(sequence: Sequence) -> list[bytes]:
+    """One for each full page before the last token, which stands for that page and all before it."""
+    request, digests = sequence.request, sequence.digests
+    # The adapter and the frequencies change the keys of the same tokens.
+    salt = f"{request.adapter} {sequence.long_rope} {request.cache_salt.hex()}"
+    start, stop = len(digests) * PAGE_TOKENS, (len(sequence.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
+    tokens = array("I", sequence.tokens[start:stop])
+    digest = digests[-1] if digests else sha256(salt.encode()).digest()
+    for offset in range(0, len(tokens), PAGE_TOKENS):
+        digest = sha256(digest + tokens[offset : offset + PAGE_TOKENS].tobytes()).digest()
+        digests.append(digest)
+    return digests
+
+
+class PrefixCache:
+    """One cache group's. The pool evicts from all groups in one order."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+        pool.on_evict.append(self._forget)
+
+    def leading_pages(self, digests: list[bytes]) -> list[int]:
+        """Up to the first that is not cached."""
+        pages = []
+        for digest in digests:
+            if (page := self._page_of.get(digest)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def publish(self, digests: list[bytes], pages: list[int]) -> None:
+        """Offers the first of `pages` to others. A page whose content is already cached stays private."""
+        published = []
+        for digest, page in zip(digests, pages, strict=False):
+            if digest not in self._page_of:
+                self._page_of[digest], self._digest_of[page] = page, digest
+                published.append(page)
+        self._pool.keep(published)
+
+    def withdraw(self, digests: list[bytes]) -> None:
+        """Whoever holds one of the pages keeps it."""
+        self._pool.discard([self._page_of[digest] for digest in digests if digest in self._page_of])
+
+    def _forget(self, pages: list[int]) -> None:
+        for page in pages:
+            if digest := self._digest_of.pop(page, None):
+                del self._page_of[digest]
