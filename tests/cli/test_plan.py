@@ -73,7 +73,7 @@ def test_the_plan_is_what_a_loaded_decoder_holds(tmp_path, family, write, option
     scratch = [buffers.view(region, torch.uint8, buffers.size(region)) for region in Region]
     assert needs["buffers"] == allocated_bytes([*scratch, loaded.context.backend.state.words])
     pages = [part for layer in loaded.kv_cache.layers.values() for part in layer]
-    assert planned.pool.token_bytes * pages[0].shape[1] == allocated_bytes(pages)
+    assert planned.kv_cache.token_bytes * pages[0].shape[1] == allocated_bytes(pages)
 
     # Norms, biases, RoPE's angles and column orders are small, and the plan leaves them out.
     held = allocated_bytes(tensors_in(loaded, set())) - allocated_bytes(pages)
