@@ -80,7 +80,7 @@ class Saboteur:
                 await self.recover(info.replicas)
                 index = self.rng.randrange(info.replicas)
             kind, rank = next(kinds), self.rng.randrange(info.ranks)
-            if (kind, phase) == ("hang", "loading"):  # Only pulses are watched then, and a hang leaves those going.
+            if (kind, phase) == ("hang", "loading"):  # Only heartbeats are watched then, and they outlive a hang.
                 kind = "stop"
             noticed, paused = await self.strike(index, rank, kind, phase)
             self.seconds[kind, phase].append((noticed, paused))
