@@ -6,7 +6,7 @@ from oarlock.core.requests import Request
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import generate, prompts
 from tests.support.families import FAMILIES, SCALING_THRESHOLD, write_family
-from tests.support.logprobs import assert_logprobs_agree
+from tests.support.logprobs import assert_as_accurate_as_transformers
 
 
 def check_generation(model, prompt, token_ids, logprobs, exact):
@@ -14,7 +14,7 @@ def check_generation(model, prompt, token_ids, logprobs, exact):
     short = min(max(SCALING_THRESHOLD + 1 - len(prompt), 0), len(token_ids))
     for part in (slice(0, short), slice(short, None)):
         if logprobs[part]:
-            assert_logprobs_agree(model, prompt + token_ids[: part.stop], logprobs[part], exact)
+            assert_as_accurate_as_transformers(model, prompt + token_ids[: part.stop], logprobs[part], exact)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -35,7 +35,7 @@ def test_a_family_matches_transformers(tmp_path, family, target):
     for scored in prompts(90, 300):
         ((_, logprobs),) = rank.run(Request(0, scored, score=True))
         assert len(logprobs) == len(scored) - 1
-        assert_logprobs_agree(model, scored, logprobs, exact)
+        assert_as_accurate_as_transformers(model, scored, logprobs, exact)
 
 
 @pytest.mark.parametrize(
@@ -54,4 +54,4 @@ def test_a_family_matches_transformers_on_several_ranks(tmp_path, family, ranks,
     with serve_on(tmp_path, ranks) as client:
         result = client.generate(token_ids=prompt, max_tokens=28, ignore_eos=True, logprobs=0, temperature=1, seed=0)
         check_generation(model, prompt, result.token_ids, result.logprobs, exact)
-        assert_logprobs_agree(model, scored, client.score(token_ids=scored).logprobs, exact)
+        assert_as_accurate_as_transformers(model, scored, client.score(token_ids=scored).logprobs, exact)
