@@ -27,8 +27,7 @@ from oarlock.models.decoder import Decoder
 from oarlock.models.layers.context import RankContext
 from oarlock.models.spec import ModelSpec
 from oarlock.runner.runner import Runner
-from oarlock.scheduler.cache.groups.full import FullGroup
-from oarlock.scheduler.cache.manager import CacheManager
+from oarlock.scheduler.cache.manager import CacheManager, groups_for
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.source import open_source
 
@@ -104,7 +103,7 @@ def load_model(
 
 def make_cache(decoder: Decoder, pages: int) -> CacheManager:
     """The scheduler's side of the KV cache."""
-    return CacheManager([FullGroup], pages, decoder.context.settings.prefix_cache)
+    return CacheManager(groups_for(decoder.kv_cache.specs), pages, decoder.context.settings.prefix_cache)
 
 
 def start_runner(
