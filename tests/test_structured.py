@@ -45,9 +45,9 @@ def generate_all(client, calls):
         return list(threads.map(lambda call: client.generate(token_ids=PROMPT, timeout=120, **call), calls))
 
 
-def maker_of(client):
-    [maker] = psutil.Process(client.status().replicas[0].ranks[0].pid).children()
-    return maker
+def mask_worker_of(client):
+    [mask_worker] = psutil.Process(client.status().replicas[0].ranks[0].pid).children()
+    return mask_worker
 
 
 def test_each_kind_is_matched_in_one_batch_beside_speculating_streams(client, device, folder):
@@ -112,15 +112,15 @@ def test_a_bad_constraint_is_refused_and_harms_no_stream(client):
 @pytest.mark.parametrize("fault", ["suspend", "kill"])
 def test_late_or_lost_masks_hold_up_no_one_and_change_no_token(client, fault):
     options = {"token_ids": PROMPT, "regex": "[a-e ]{200}", "seed": 3, "timeout": 120}
-    want, maker = client.generate(**options).token_ids, maker_of(client)
+    want, mask_worker = client.generate(**options).token_ids, mask_worker_of(client)
     with closing(client.stream(**options)) as stream:
         tokens = next(stream).token_ids
-        getattr(maker, fault)()
+        getattr(mask_worker, fault)()
         try:
             assert len(client.generate(token_ids=PROMPT, max_tokens=20, ignore_eos=True, timeout=60).token_ids) == 20
         finally:
             if fault == "suspend":
-                maker.resume()
+                mask_worker.resume()
         assert tokens + [token for chunk in stream for token in chunk.token_ids] == want
     assert client.status().replicas[0].restarts == 0
 
@@ -129,12 +129,12 @@ def test_late_or_lost_masks_hold_up_no_one_and_change_no_token(client, fault):
 def test_a_stream_goes_on_within_its_constraint_after_its_rank_dies(serve_on, folder):
     options = {"token_ids": PROMPT, "regex": "([a-e]{3} [0-9]{2},){40}", "seed": 3}
     with serve_on(folder, step_tokens=32) as client:
-        want, maker = client.generate(**options).text, maker_of(client)
+        want, mask_worker = client.generate(**options).text, mask_worker_of(client)
         with closing(client.stream(**options)) as stream:
             text = next(stream).text
-            maker.parent().kill()
+            mask_worker.parent().kill()
             assert text + "".join(chunk.text for chunk in stream) == want
-        assert client.status().replicas[0].restarts == 1 and not is_running(maker)
+        assert client.status().replicas[0].restarts == 1 and not is_running(mask_worker)
 
 
 @pytest.mark.full
