@@ -5,9 +5,10 @@ import mmap
 import struct
 from collections.abc import Mapping
 from ctypes import c_char_p, c_size_t, c_uint32, c_void_p
+from weakref import WeakValueDictionary
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from tests.kernels.emulator.compiler import HostCompiler
@@ -42,7 +43,7 @@ def named_tensors(arguments, prefix=""):
     for name, value in arguments.items():
         if isinstance(value, Mapping):
             yield from named_tensors(value, f"{prefix}{name}.")
-        elif isinstance(value, Tensor) and value.numel():
+        elif isinstance(value, torch.Tensor) and value.numel():
             yield prefix + name, value
 
 
@@ -55,6 +56,7 @@ class EmulatingLauncher(Launcher):
         self.launched = set()
         self._launches = 0
         self._writers = {}  # By address: a storage, held so that no other takes its place, and its bytes' writers.
+        self._seen = WeakValueDictionary()
         self.synchronize()
 
     def synchronize(self):
@@ -65,14 +67,23 @@ class EmulatingLauncher(Launcher):
 
     def mark_written(self, tensor):
         """As by the previous kernel, so that the next may not read any of its storage before the wait."""
-        self._writers_of(tensor)[:] = self._launches
+        self._writers_of(tensor.untyped_storage())[:] = self._launches
 
     def launch(self, kernel, *positional, **arguments):
         self._tensors = dict(named_tensors(arguments))
         super().launch(kernel, *positional, **arguments)
 
-    def _writers_of(self, tensor):
-        storage = tensor.untyped_storage()
+    def _reachable(self):
+        """The arguments' storages, and those of earlier arguments that an int64 argument holds an address in."""
+        storages = [tensor.untyped_storage() for tensor in self._tensors.values()]
+        self._seen.update((storage.data_ptr(), storage) for storage in storages)
+        for table in (tensor.numpy() for tensor in self._tensors.values() if tensor.dtype == torch.int64):
+            storages += [
+                each for at, each in self._seen.items() if ((at <= table) & (table < at + each.nbytes())).any()
+            ]
+        return storages
+
+    def _writers_of(self, storage):
         if storage.data_ptr() not in self._writers:
             untouched_pages = mmap.mmap(-1, 4 * storage.nbytes() + 4, flags=mmap.MAP_PRIVATE)
             self._writers[storage.data_ptr()] = storage, np.frombuffer(untouched_pages, np.uint32)
@@ -88,14 +99,7 @@ class EmulatingLauncher(Launcher):
         if not overlap:
             self.synchronize()
         number = self._launches = self._launches + bool(overlap)
-        spans = [
-            (
-                tensor.untyped_storage().data_ptr(),
-                tensor.untyped_storage().nbytes(),
-                self._writers_of(tensor).ctypes.data,
-            )
-            for tensor in self._tensors.values()
-        ]
+        spans = [(each.data_ptr(), each.nbytes(), self._writers_of(each).ctypes.data) for each in self._reachable()]
         storages = np.array(spans, np.uint64)
         launch = Launch(ctypes.addressof(packed), storages.ctypes.data, len(packed), len(spans), tuple(grid), threads)
         launch.shared_bytes, launch.number, launch.oldest_running = shared_bytes, number, self._oldest_running
