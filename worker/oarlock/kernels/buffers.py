@@ -20,6 +20,9 @@ class Region(Enum):
     LAYER_INPUTS = auto()
     INPUT = auto()  # A matmul's input, reordered or rounded to FP8.
     LORA_MIDDLE = auto()  # The middle of the adapters' two matmuls.
+    ROUTER = auto()  # The experts' logits.
+    ROUTES = auto()  # Which tokens each expert takes, and with what weights.
+    EXPERT_MIDDLE = auto()  # The experts' intermediates.
     WORKSPACE = auto()  # Lives within one operation: unpacked weights, partial sums, adjusted logits.
     SPLITS = auto()  # The step's work for decode attention,
     TILES = auto()  # and for prefill attention.

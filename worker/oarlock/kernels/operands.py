@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.block import Activation
 from oarlock.models.sharding import HeadShard
 from oarlock.weights.formats.quantized import Fp8Activations
 
@@ -122,6 +123,75 @@ class DeferredNorm(NamedTuple):
 
 
 MatmulInput = Activations | DeferredNorm
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Routing:
+    """How a token's logits pick its experts and weigh them. A tie goes to the lower id."""
+
+    experts: int  # On all ranks.
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    renormalize: bool  # The picked scores are divided by their sum.
+    scale: float = 1.0  # Of the routed experts alone.
+    groups: int = 1
+    top_groups: int = 1  # Only the experts of so many groups can be picked.
+    group_top: int = 1  # A group's score is the sum of its best one or two.
+    bias: Tensor | None = None  # float32 [experts]. It is added to the scores to pick, and not to weigh.
+    expert_scales: Tensor | None = None  # float32 [experts], applied after renormalizing.
+
+
+class Clamp(NamedTuple):
+    """g * sigmoid(alpha * g) * (u + 1), where g is the gate cut off at the limit, and u is up within +-limit."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Experts:
+    """One layer's experts on one rank. Each matrix stacks theirs along its rows: the held ones, then the shared."""
+
+    routing: Routing
+    held: range  # The ids of the routed experts that this rank has, whole or a slice of each.
+    shared: int  # How many every token takes besides its picks.
+    gate_up: Matrix  # Gated.
+    down: Matrix  # Each expert has the hidden size in rows, padded with zeros to a multiple of 16.
+    activation: Activation
+    clamp: Clamp | None = None  # In place of the activation.
+    orders: Tensor | None = None  # int32 [count, gate_up.columns]: each expert's `Matrix.order`.
+
+    @property
+    def count(self) -> int:
+        return len(self.held) + self.shared
+
+    @property
+    def width(self) -> int:
+        return self.gate_up.rows // self.count // 2
+
+    @property
+    def slots(self) -> int:
+        """How many experts a token takes, on all ranks."""
+        return self.routing.top_k + self.shared
+
+    @property
+    def step_bytes(self) -> int:
+        """What one token reads on average."""
+        taken = self.routing.top_k * len(self.held) / self.routing.experts + self.shared
+        return round((self.gate_up.step_bytes + self.down.step_bytes) * taken / self.count)
+
+
+class ExpertCall(NamedTuple):
+    """The sum of weight * expert(x) over the held picks, plus sigmoid(shared_gate) * (shared experts + addend).
+
+    It is zero for a padding row.
+    """
+
+    x: MatmulInput
+    logits: Tensor  # float32 [tokens, at least the experts], with any row stride.
+    experts: Experts
+    addend: Tensor | None = None  # [tokens, hidden]. It may be the output.
+    shared_gate: Tensor | None = None  # float32 [tokens, 1], with any row stride.
 
 
 @dataclass(frozen=True, slots=True)
