@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -13,9 +13,19 @@ ANY_OBJECT = '{"type": "object"}'  # The schema of an API's JSON mode.
 CONSTRAINT_KINDS: tuple[ConstraintKind, ...] = get_args(ConstraintKind)
 
 
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # JSON text. Nothing reads as an empty object.
+
+
 class ChatMessage(NamedTuple):
     role: str
-    content: str
+    content: str | Sequence[str] = ""  # Text, or parts of text.
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+    name: str = ""
 
 
 class PromptedRequest(Struct, frozen=True, kw_only=True):
@@ -27,6 +37,14 @@ class PromptedRequest(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     adapter: str = ""
     priority: int = 0
+    add_special_tokens: bool | None = None
+    # The rest are for `messages`.
+    tools: Sequence[Mapping[str, Any]] = ()  # As in Chat Completions. The order of keys reaches the prompt.
+    chat_template_kwargs: Mapping[str, Any] = {}
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
 
 class ScoreRequest(PromptedRequest, frozen=True, kw_only=True):
@@ -50,10 +68,16 @@ class GenerateRequest(PromptedRequest, frozen=True, kw_only=True):
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     cache_salt: str = ""
-    json_schema: str | None = None  # At most one of this and the next three.
+    skip_special_tokens: bool = True
+    tool_choice: str = "auto"  # Or "none" or "required".
+    tool_names: Sequence[str] = ()  # If any, only these may be called.
+    parallel_tool_calls: bool = True
+    thinking_token_budget: int | None = None
+    json_schema: str | None = None  # At most one of this and the next four.
     regex: str | None = None
     choices: Sequence[str] | None = None
     grammar: str | None = None
+    structural_tag: str | None = None
 
     @property
     def constraint_kinds(self) -> list[ConstraintKind]:
@@ -79,8 +103,17 @@ class Logprobs:
             yield self._top_ids[start:end].tolist(), self._top_logprobs[start:end].tolist()
 
 
+class ToolCallDelta(Struct):
+    """What one call has gained. An event has at most one for each call."""
+
+    index: int  # Among the choice's calls.
+    id: str  # This and the next are empty after the call's first delta.
+    name: str
+    arguments: str  # A piece of JSON text.
+
+
 class CompletionEvent(Struct, frozen=True):
-    """What one choice has gained since its last event."""
+    """What one choice has gained since its last event: reasoning, then text, then tool calls."""
 
     index: int
     text: str  # It may trail token_ids, while a character or a stop string is incomplete.
@@ -88,8 +121,11 @@ class CompletionEvent(Struct, frozen=True):
     logprobs: Logprobs | None
     prompt_tokens: int
     cached_tokens: int
-    finish_reason: str  # "stop" or "length" in the choice's last event; empty before.
+    finish_reason: str  # "stop", "length" or "tool_calls" in the choice's last event; empty before.
     matched_stop: str  # The stop string that ended it, if one did.
+    reasoning: str = ""
+    reasoning_tokens: int = 0  # How many of token_ids are reasoning.
+    tool_calls: Sequence[ToolCallDelta] = ()
 
 
 class Scores(NamedTuple):

@@ -119,7 +119,8 @@ class Intake:
             characters = len(prompt)
             encode = partial(encoder.encode_prompt, prompt, context)
         else:
-            check_count(field, chat := request.messages, limits.MAX_MESSAGES)
+            check_count(field, request.messages, limits.MAX_MESSAGES)
+            chat = [(message.role, "".join(message.content)) for message in request.messages]
             if not all(role for role, _ in chat):
                 raise InvalidArgument("each of messages needs a role")
             characters = sum(len(role) + len(content) for role, content in chat)

@@ -1,5 +1,6 @@
 """Prompts and chats to token ids."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from oarlock.serving.text.template import ChatTemplate, read_template_source
 # tokens, which comes first; the normalizer then removes them, and what is left is tokenized as ordinary text.
 _BREAK = "\ufdd0\ufdef"
 
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
+# A byte-level vocabulary writes the bytes that do not print as the characters from U+0100 on.
+_BYTE_OF_CHARACTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+
 
 class TextEncoder:
     """Its methods may take seconds, and release the GIL meanwhile."""
@@ -25,6 +30,8 @@ class TextEncoder:
         added = self.tokenizer.get_added_tokens_decoder()
         self._special = {token_id: token for token_id, token in added.items() if token.special}
         self.special_ids = frozenset(self._special)
+        self._added_ids = frozenset(added)
+        self._byte_level = bool(self.tokenizer.decoder and self.tokenizer.decoder.decode(["aĠa"]) == "a a")
 
         config: dict[str, Any] = {}
         for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
@@ -47,6 +54,21 @@ class TextEncoder:
             raise InvalidArgument("messages need a chat template, and this model has none; see --chat-template")
         plain = [{"role": self.as_text(role), "content": self.as_text(content)} for role, content in messages]
         return self._encode("messages", self.template.render(plain, open_reply), context, add_special_tokens=False)
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        text: str = self.tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text. It may be part of a character."""
+        piece: str = self.tokenizer.id_to_token(token_id) or ""
+        if token_id in self._added_ids:
+            return piece.encode()
+        if self._byte_level:
+            return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1", errors="replace")
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
 
     def as_text(self, text: str) -> str:
         """Marks it so that `tokenizer` finds no special token in it."""
