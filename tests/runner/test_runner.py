@@ -8,6 +8,7 @@ from transformers import LlamaForCausalLM
 
 from oarlock.core.plan import Admission, PageGrant, Segment, StepPlan
 from oarlock.core.requests import Request, Sampling
+from oarlock.models.tensors import VectorSpec
 from oarlock.weights.formats.decode_copies import make_copy
 from oarlock.weights.formats.lora import LoraWeight
 from oarlock.weights.sources.source import open_source
@@ -121,7 +122,7 @@ def test_an_adapter_applies_over_act_order_weights(target, tmp_path):
     for name, parameter in model.named_parameters():
         module, shape = name.removesuffix(".weight"), tuple(parameter.shape)
         if parameter.ndim == 1:
-            parameter.data = source.vector(name, *shape).float().cpu()
+            parameter.data = source.vector(VectorSpec(name, *shape)).float().cpu()
             continue
         parameter.data = source.linear(module, shape, *map(range, shape)).dequantize(torch.float32).cpu()
         if module.endswith("_proj") and not module.endswith("0.self_attn.k_proj"):

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 from tests.weights.writers import gptq
 
-_PRODUCERS_FOLDER = os.environ.get("OARLOCK_TEST_CHECKPOINTS")
 TINY_LLAMA = {
     "vocab_size": 256,
     "hidden_size": 256,
@@ -75,22 +74,30 @@ def quantize_to_gptq(folder, out, group=128, symmetric=True, left_alone=()):
     return quantize(folder, out, projections(gptq, left_alone, group=group, symmetric=symmetric))
 
 
-def producer_checkpoint(name) -> Path:
-    """A file or folder written by a real quantization tool. These are not part of the repository."""
-    if not _PRODUCERS_FOLDER:
-        pytest.skip("OARLOCK_TEST_CHECKPOINTS is not set")
-    return Path(_PRODUCERS_FOLDER) / name
+class OutsideCheckpoints:
+    """A folder, named by an environment variable, of checkpoints that real tools wrote. It is not in the repository."""
+
+    def __init__(self, variable):
+        self._variable, self._folder = variable, os.environ.get(variable)
+
+    def path(self, name) -> Path:
+        if not self._folder:
+            pytest.skip(f"{self._variable} is not set")
+        return Path(self._folder) / name
+
+    def names(self):
+        """To parametrize a test by. Without the folder, one name, so that the test shows as skipped."""
+        if not self._folder:
+            return ["none"]
+        names = sorted(path.parent.name for path in Path(self._folder).glob("*/config.json"))
+        assert names, f"{self._variable}={self._folder} holds no checkpoint"
+        return names
+
+    def answers(self, name):
+        """Its input_ids and their logits, with a Llama's first k_proj or a mixture's chosen experts."""
+        return load_file(self.path(f"expected/{name}.safetensors"))
 
 
-def producer_models():
-    """The names to parametrize a test by. Without their folder, one name, so that the test shows as skipped."""
-    if not _PRODUCERS_FOLDER:
-        return ["none"]
-    names = sorted(path.parent.name for path in Path(_PRODUCERS_FOLDER).glob("*/config.json"))
-    assert names, f"OARLOCK_TEST_CHECKPOINTS={_PRODUCERS_FOLDER} holds no checkpoint"
-    return names
-
-
-def producer_answers(name):
-    """Its input_ids, their logits, and the first layer's k_proj."""
-    return load_file(producer_checkpoint(f"expected/{name}.safetensors"))
+_LLAMAS, _MIXTURES = OutsideCheckpoints("OARLOCK_TEST_CHECKPOINTS"), OutsideCheckpoints("OARLOCK_TEST_MOE_CHECKPOINTS")
+producer_checkpoint, producer_models, producer_answers = _LLAMAS.path, _LLAMAS.names, _LLAMAS.answers
+moe_checkpoint, moe_models, moe_answers = _MIXTURES.path, _MIXTURES.names, _MIXTURES.answers

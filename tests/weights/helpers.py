@@ -9,6 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import CheckpointError
+from oarlock.models.tensors import VectorSpec
 from oarlock.weights.formats.quantized import COLUMN_OFFSET_UNIT, GROUP_UNIT, QuantizedWeight
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.source import open_source
@@ -70,7 +71,7 @@ def load_model(folder, random_weights=None):
     with opened(folder, random_weights) as source:
         for name, parameter in model.named_parameters():
             if parameter.ndim == 1:
-                parameter.data = source.vector(name, len(parameter)).float()
+                parameter.data = source.vector(VectorSpec(name, len(parameter))).float()
             else:
                 parameter.data = whole(source, name.removesuffix(".weight"), parameter.shape).dequantize(torch.float32)
         source.check_all_used()

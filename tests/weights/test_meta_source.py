@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from oarlock.models.tensors import VectorSpec
 from oarlock.weights.formats.dense import DenseWeight
 from oarlock.weights.sources.shards import INDEX, write_sparse
 from tests.support.checkpoints import producer_checkpoint, producer_models, save_modules, write_tiny_llama
@@ -84,6 +85,9 @@ def test_an_index_without_its_shards_can_be_planned_and_not_served(tmp_path):
     (write_tiny_llama(tmp_path) / "model.safetensors").unlink()
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": "part-1.safetensors"}}))
     with opened(tmp_path, device="meta") as source:
-        assert whole(source, K_PROJ, (128, 256)).values.is_meta and source.vector("model.norm.weight", 256).is_meta
+        assert (
+            whole(source, K_PROJ, (128, 256)).values.is_meta
+            and source.vector(VectorSpec("model.norm.weight", 256)).is_meta
+        )
     with refused(r"part-1\.safetensors is missing"):
         opened(tmp_path)

@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import LlamaForCausalLM
 
+from oarlock.models.tensors import VectorSpec
 from tests.support.checkpoints import write_tiny_llama
 from tests.weights.helpers import K_PROJ, check_slices, edited_json, edited_tensors, load_model, opened, refused
 
@@ -32,14 +33,14 @@ def test_slices_have_the_stored_values(tmp_path, dtype):
     stored, served = load_file(tmp_path / "model.safetensors"), torch.bfloat16 if dtype == torch.float32 else dtype
     with opened(tmp_path) as source:
         check_slices(source, K_PROJ, stored[f"{K_PROJ}.weight"].to(served).float())
-        bias = source.vector(f"{K_PROJ}.bias", 128, range(5, 70))
+        bias = source.vector(VectorSpec(f"{K_PROJ}.bias", 128, range(5, 70)))
     assert bias.dtype == served and torch.equal(bias, stored[f"{K_PROJ}.bias"][5:70].to(served))
 
 
 def test_results_do_not_alias_the_file(folder):
     with opened(folder) as source:
-        source.vector("model.norm.weight", 256).zero_()
-        assert source.vector("model.norm.weight", 256).all()
+        source.vector(VectorSpec("model.norm.weight", 256)).zero_()
+        assert source.vector(VectorSpec("model.norm.weight", 256)).all()
 
 
 def test_a_sharded_checkpoint_loads(sharded):

@@ -35,9 +35,15 @@ class LinearSpec:
 
 @dataclass(frozen=True, slots=True)
 class VectorSpec:
+    """A small tensor of [length, *shape], of which a rank holds `part` of the first dimension, or all."""
+
     name: str  # Of the tensor, and not of its module.
     length: int
     part: range | None = None
+    shape: tuple[int, ...] = ()  # A convolution's weight has more dimensions.
+    float32: bool = False  # It is never rounded to the model's 16 bits.
+    mean: float | None = None  # Of random values: by default 0 for a bias, and else what makes a gain of 1.
+    deviation: float = 0.1
 
 
 # A spec's tensors, by the role under which its layer asks for each.

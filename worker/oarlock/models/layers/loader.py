@@ -16,7 +16,7 @@ from oarlock.models.layers.residual import InputNorm, PostNorm
 from oarlock.models.layers.rope import rope_angles
 from oarlock.models.rope import RopeSpec
 from oarlock.models.spec import ModelSpec, layer_prefix
-from oarlock.models.tensors import Linears, Vectors
+from oarlock.models.tensors import Linears, Vectors, VectorSpec
 from oarlock.weights.sources.source import WeightSource
 
 
@@ -60,13 +60,13 @@ class Loader:
         rows = range(spec.outputs) if spec.rows is None else spec.rows
         columns = range(spec.inputs) if spec.columns is None else spec.columns
         weight = self.source.linear(spec.name, (spec.outputs, spec.inputs), rows, columns)
-        bias = self.source.vector(f"{spec.name}.bias", spec.outputs, rows) if spec.bias else None
+        bias = self.source.vector(VectorSpec(f"{spec.name}.bias", spec.outputs, rows)) if spec.bias else None
         # Where ranks split the columns their results are added, so only the first has the bias.
         return Linear(spec.name, rows, columns, weight, bias if columns.start == 0 else None, spec.adaptable)
 
     def vector(self, role: str) -> Tensor:
         spec = self.vectors[role]
-        return self.source.vector(self.prefix + spec.name, spec.length, spec.part)
+        return self.source.vector(replace(spec, name=self.prefix + spec.name))
 
     def norm(self, role: str) -> Norm:
         return make_norm(self.vector(role).float() + self.model.norm_offset, self.model.norm_eps)

@@ -12,6 +12,7 @@ from torch import Tensor
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.settings import RandomFormat
 from oarlock.models.spec import ModelSpec
+from oarlock.models.tensors import VectorSpec
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.dialects.grid import PER_CHANNEL, Grid, shuffled_groups
 from oarlock.weights.dialects.recipe import MXFP4, MXFP8, NORMAL_FLOAT4, NVFP4, Recipe
@@ -57,10 +58,12 @@ class RandomSource:
         self._spec, self._device, self._recipes = spec, device, recipes
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
 
-    def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
-        mean = 0 if tensor_name.endswith(".bias") else 1 - (self._spec.norm_offset if "norm" in tensor_name else 0)
-        values = self._draws(tensor_name).normal((length,), 0.1, mean)
-        return values if part is None else values[part.start : part.stop].clone()
+    def vector(self, spec: VectorSpec) -> Tensor:
+        usual = 0 if spec.name.endswith("bias") else 1 - (self._spec.norm_offset if "norm" in spec.name else 0)
+        mean = usual if spec.mean is None else spec.mean
+        values = self._draws(spec.name).normal((spec.length, *spec.shape), spec.deviation, mean)
+        values = values if spec.part is None else values[spec.part.start : spec.part.stop].clone()
+        return values.float() if spec.float32 else values
 
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         draws, part = self._draws(module_name), Part(module_name, shape, rows, columns)

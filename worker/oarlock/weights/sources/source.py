@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oarlock.core.settings import RandomFormat
 from oarlock.models.spec import ModelSpec
+from oarlock.models.tensors import VectorSpec
 from oarlock.weights.dialects.choose import choose_dialect
 from oarlock.weights.formats.weight import Weight
 from oarlock.weights.quantization import read_quantization
@@ -17,10 +18,10 @@ from oarlock.weights.sources.stored import StoredSource
 
 
 class WeightSource(Protocol):
-    """Results are contiguous copies on the source's device. Vectors and dense weights have the spec's dtype."""
+    """Results are contiguous copies on the source's device. Vectors and dense weights have the model's dtype."""
 
-    def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
-        """A norm's weight or a bias, of `length` in all."""
+    def vector(self, spec: VectorSpec) -> Tensor:
+        """A norm's weight, a bias, or another small tensor, by its full name."""
 
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         """Part of a weight whose whole has `shape`."""

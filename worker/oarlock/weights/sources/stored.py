@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oarlock.models.names import is_unused, module_names, stored_module
 from oarlock.models.spec import EMBEDDING, HEAD, ModelSpec
-from oarlock.models.tensors import StoredModule
+from oarlock.models.tensors import StoredModule, VectorSpec
 from oarlock.weights.dialects.choose import choose_dialect
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.formats.dense import DenseWeight
@@ -24,12 +24,14 @@ class StoredSource:
         self._tensors = Tensors(folder, device, getattr(torch, spec.dtype))
         self._modules = module_names(self._tensors.unread)
 
-    def vector(self, tensor_name: str, length: int, part: range | None = None) -> Tensor:
-        module, _, leaf = tensor_name.rpartition(".")
+    def vector(self, spec: VectorSpec) -> Tensor:
+        module, _, leaf = spec.name.rpartition(".")
         stored = self._find(module)
-        rows = stored.rows(range(length) if part is None else part)
-        values = self._tensors.read(f"{stored.name}.{leaf}", FLOATS, (stored.fused_rows or length,), rows)
-        return values.to(self._tensors.dtype)
+        rows = stored.rows(range(spec.length) if spec.part is None else spec.part)
+        values = self._tensors.read(
+            f"{stored.name}.{leaf}", FLOATS, (stored.fused_rows or spec.length, *spec.shape), rows
+        )
+        return values.to(torch.float32 if spec.float32 else self._tensors.dtype)
 
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         tied = self._spec.tied_head and module_name in (EMBEDDING, HEAD)  # Then it may be saved under either name.
