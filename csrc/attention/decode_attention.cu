@@ -118,15 +118,15 @@ __device__ void stage_heads(const Args& args, const Item& item, int warp, Scratc
   const int index = item.split.token_index;
   for (int head = warp; head < PACK + 2; head += WARPS) {
     if (item.has(head)) {
-      const Element* from = query_of(heads, index, item.first_head + head);
-      const auto query = PREPARE ? rotated(heads, from, heads.query_gain, token) : Head<KEY_DIM>(from);
+      const int ours = item.first_head + head;
+      const auto query = PREPARE ? rotated<false>(heads, token, index, ours) : Head<KEY_DIM>(query_of(heads, index, ours));
       query.store<16 * KEY_STEPS>(scratch.queries[head]);
     } else if (!PREPARE && appends(args, item)) {
       if (head == PACK) stage_row(scratch.key, key_at(heads, item.kv_head, token.kv_index));
       if (head == PACK + 1) stage_row(scratch.value, value_at(heads, item.kv_head, token.kv_index));
     } else if (appends(args, item)) {
-      if (head == PACK) append_key(heads, token, index, item.kv_head).store_cached(scratch.key);
-      if (head == PACK + 1) append_value(heads, token, index, item.kv_head).store_cached(scratch.value);
+      if (head == PACK) append_key(heads, token, index, item.kv_head).store_cached(scratch.key, heads.key_factor);
+      if (head == PACK + 1) append_value(heads, token, index, item.kv_head).store_cached(scratch.value, heads.value_factor);
     }
   }
 }
@@ -244,8 +244,7 @@ template <int BATCH> struct Merged {
   }
 
   __device__ void store_output(const Args& args, int64_t token, int head, int column) const {
-    const float inverse = __fdividef(1, total);
-    Elements<4>::from({values[0] * inverse, values[1] * inverse, values[2] * inverse, values[3] * inverse})
+    output_of<4>(args.heads, token, head, column, values, output_scale(args.heads, head, peak, total))
         .store_permuted(args.out + token * args.heads.query_heads * VALUE_DIM, head * VALUE_DIM + column, args.inverse_perm);
   }
 };

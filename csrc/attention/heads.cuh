@@ -1,5 +1,7 @@
 // QKV post-processing of one head by one warp: an optional RMSNorm, then RoPE, then the page.
 //
+// GATED:         each head's query is followed by the gate of its output.
+// NORMS_ACROSS:  the norms of Q and K span all heads, so their mean squares are given and each head has its own gain.
 // Q, K and V each have their own pointer and stride, so they may be one packed tensor or three.
 // Rounding is spelled out, so that every kernel that includes this gets the same bits.
 #pragma once
@@ -17,6 +19,8 @@ struct Heads {
   const float* query_gain;
   const float* key_gain;
   const float* angles;  // [rows, pairing_dim / 2] of (cosine, sine)
+  const float* mean_squares;  // [tokens, 2]
+  const float* sinks;
   int query_stride;
   int key_stride;
   int value_stride;
@@ -29,6 +33,11 @@ struct Heads {
   int pairing_dim;
   int norm_values;
   float eps;
+  int growth_period;  // Queries are multiplied by 1 + beta * log(1 + position / period). Zero for none.
+  float growth_beta;
+  float key_factor;  // This and the next apply as FP8 is written.
+  float value_factor;
+  float value_scale;
   float scale;    // This and the next are times log2(e).
   float softcap;  // Zero for none.
 };
@@ -52,15 +61,14 @@ template <int DIM> struct Head {
     for (int i = 0; i < VEC4S; i++) vec4s[i] = column(i) < DIM ? Elements<4>::load(from + column(i)) : Elements<4>{};
   }
 
-  // `pairing_dim` 0 means no RoPE.
-  __device__ Head(const Element* from, bool norm, const float* gain, float eps, const float* angles, int pairing_dim)
+  // `pairing_dim` 0 means no RoPE. With `norm`, the head's own norm multiplies `scale`.
+  __device__ Head(const Element* from, bool norm, const float* gain, float eps, const float* angles, int pairing_dim, float scale = 1)
       : Head(from) {
-    float scale = 1;
     if (norm) {
       float squares = 0;
 #pragma unroll
       for (int i = 0; i < 4 * VEC4S; i++) squares = fmaf(vec4s[i / 4][i % 4], vec4s[i / 4][i % 4], squares);
-      scale = rsqrtf(fmaf(warp_sum(squares), 1.0f / DIM, eps));
+      scale = __fmul_rn(scale, rsqrtf(fmaf(warp_sum(squares), 1.0f / DIM, eps)));
     }
     const auto normed = [&](float value, int at) { return __fmul_rn(__fmul_rn(value, scale), gain ? gain[at] : 1); };
 #pragma unroll
@@ -91,20 +99,40 @@ template <int DIM> struct Head {
       if (column(i) < WIDTH) vec4s[i].store(to + column(i));
   }
 
-  __device__ void store_cached(uint8_t* to) const {
+  __device__ void store_cached(uint8_t* to, float factor = 1) const {
     if (!FP8_KV) return store(reinterpret_cast<Element*>(to));
 #pragma unroll
     for (int i = 0; i < VEC4S; i++)
-      if (column(i) < DIM) *reinterpret_cast<uint32_t*>(to + column(i)) = to_e4m3(vec4s[i], 0, 1);
+      if (column(i) < DIM) *reinterpret_cast<uint32_t*>(to + column(i)) = to_e4m3(vec4s[i], 0, factor);
   }
 };
 
 __device__ inline Element* query_of(const Heads& heads, int64_t index, int head) {
-  return heads.queries + index * heads.query_stride + head * KEY_DIM;
+  return heads.queries + index * heads.query_stride + head * (KEY_DIM + GATED * VALUE_DIM);
 }
 
-__device__ inline Head<KEY_DIM> rotated(const Heads& heads, const Element* from, const float* gain, const Token& token) {
-  return {from, gain != nullptr, gain, heads.eps, heads.angles + int64_t(token.angle_row) * heads.pairing_dim, heads.pairing_dim};
+template <bool KEY> __device__ inline Head<KEY_DIM> rotated(const Heads& heads, const Token& token, int64_t index, int head) {
+  const Element* from = KEY ? heads.keys + index * heads.key_stride + head * KEY_DIM : query_of(heads, index, head);
+  const float* gain = (KEY ? heads.key_gain : heads.query_gain) + NORMS_ACROSS * head * KEY_DIM;
+  float scale = !KEY && heads.growth_period ? fmaf(heads.growth_beta, __logf(1 + token.position / heads.growth_period), 1) : 1;
+  if (NORMS_ACROSS) scale = __fmul_rn(scale, rsqrtf(heads.mean_squares[2 * index + KEY] + heads.eps));
+  return {from, gain && !NORMS_ACROSS, gain, heads.eps, heads.angles + int64_t(token.angle_row) * heads.pairing_dim, heads.pairing_dim, scale};
+}
+
+// What turns a head's weighted values into its output, given the largest score and the weights' sum.
+__device__ inline float output_scale(const Heads& heads, int head, float peak, float total) {
+  if (heads.sinks) total = __fadd_rn(total, exp2_fast(fmaf(heads.sinks[head], 1.4426950409f, -peak)));
+  return __fmul_rn(reciprocal_fast(total), heads.value_scale);
+}
+
+// N columns of a head's output, from their weighted values.
+template <int N> __device__ inline Elements<N> output_of(const Heads& heads, int index, int head, int column, const float* values, float scale) {
+  const auto gates = GATED ? Elements<N>::load(query_of(heads, index, head) + KEY_DIM + column) : Elements<N>{};
+  float outputs[N];
+#pragma unroll
+  for (int i = 0; i < N; i++)
+    outputs[i] = __fmul_rn(__fmul_rn(values[i], scale), GATED ? reciprocal_fast(1 + exp2_fast(gates[i] * -1.4426950409f)) : 1);
+  return Elements<N>::from(outputs);
 }
 
 __device__ inline uint8_t* key_at(const Heads& heads, int64_t head, int kv_index) {
@@ -112,8 +140,8 @@ __device__ inline uint8_t* key_at(const Heads& heads, int64_t head, int kv_index
 }
 
 __device__ inline Head<KEY_DIM> append_key(const Heads& heads, const Token& token, int64_t index, int64_t head) {
-  const auto key = rotated(heads, heads.keys + index * heads.key_stride + head * KEY_DIM, heads.key_gain, token);
-  key.store_cached(key_at(heads, head, token.kv_index));
+  const auto key = rotated<true>(heads, token, index, head);
+  key.store_cached(key_at(heads, head, token.kv_index), heads.key_factor);
   return key;
 }
 
@@ -124,6 +152,6 @@ __device__ inline uint8_t* value_at(const Heads& heads, int64_t head, int kv_ind
 __device__ inline Head<VALUE_DIM> append_value(const Heads& heads, const Token& token, int64_t index, int64_t head) {
   const Head<VALUE_DIM> value(heads.values + index * heads.value_stride + head * VALUE_DIM, heads.norm_values, nullptr,
                               heads.eps, nullptr, 0);
-  value.store_cached(value_at(heads, head, token.kv_index));
+  value.store_cached(value_at(heads, head, token.kv_index), heads.value_factor);
   return value;
 }

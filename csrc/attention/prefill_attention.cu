@@ -200,12 +200,12 @@ __device__ void attend(const Args& args, PageRing& ring, const Item& item, int w
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     const int query = lane_id() / 4 + 8 * half, first_column = item.value_part * PART + lane_id() % 4 * 2;
-    const float inverse = __fdividef(1, warp_sum<1, 4>(softmax.total[half]));
+    const float scale = output_scale(heads, item.head, softmax.peak[half], warp_sum<1, 4>(softmax.total[half]));
     Element* out = args.out + (int64_t(first_token + query) * heads.query_heads + item.head) * VALUE_DIM + first_column;
 #pragma unroll
     for (int tile = 0; tile < PART / 8; tile++)
       if (query < count && first_column + 8 * tile < VALUE_DIM)
-        *reinterpret_cast<uint32_t*>(out + 8 * tile) = pack(softmax.values[tile][2 * half] * inverse, softmax.values[tile][2 * half + 1] * inverse);
+        output_of<2>(heads, first_token + query, item.head, first_column + 8 * tile, softmax.values[tile] + 2 * half, scale).store(out + 8 * tile);
   }
 }
 

@@ -15,7 +15,7 @@ struct Args {
 __device__ void prepare(const Heads& heads, const Token& token, int index, int head) {
   const int kv_head = head - heads.query_heads;
   if (kv_head < 0) {
-    const auto query = rotated(heads, query_of(heads, index, head), heads.query_gain, token);
+    const auto query = rotated<false>(heads, token, index, head);
     __syncwarp();  // Other lanes read our elements as their partners.
     query.store(query_of(heads, index, head));
   } else if (kv_head < heads.kv_heads) {

@@ -6,7 +6,7 @@ import torch
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Heads, KvPages, Qkv
+from oarlock.kernels.operands import Heads, KvPages, Qkv, QueryGrowth
 from oarlock.kernels.state import StepShape
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.layers.rope import rope_angles
@@ -30,19 +30,26 @@ class Geometry:
     softcap: float | None = None
     fp8: bool = False
     dtype: torch.dtype = torch.bfloat16
+    norms_across: bool = False
+    sinks: bool = False
+    gated: bool = False
+    growth: QueryGrowth | None = None
+    kv_scales: tuple[float, float] = (1.0, 1.0)
 
 
 GEOMETRIES = {
     "llama": Geometry(range(8), 4, 128),
-    "uneven-shard": Geometry(range(5, 9), 3, 64, dtype=torch.float16),
-    "wide-group-partial-rope": Geometry(range(1, 12), 12, 80, pairing=32, norms=True),
+    "uneven-shard": Geometry(range(5, 9), 3, 64, dtype=torch.float16, sinks=True, norms_across=True),
+    "wide-group-partial-rope": Geometry(range(1, 12), 12, 80, pairing=32, norms=True, sinks=True, gated=True),
+    "sinks-and-window": Geometry(range(8), 8, 64, window=128, sinks=True),
+    "gated-256": Geometry(range(8), 8, 256, pairing=64, norms=True, gated=True),
     "narrow-values-proportional-rope": Geometry(range(2), 1, 192, 128, rotary=48, norms=True),
-    "window-and-cap": Geometry(range(4), 2, 256, window=75, softcap=2.0),
+    "window-and-cap": Geometry(range(4), 2, 256, window=75, softcap=2.0, growth=QueryGrowth(0.3, 48), sinks=True),
     "long-window": Geometry(range(2), 2, 96, window=900),
     "largest-heads": Geometry(range(4), 4, 512, norms=True),
     "tiny-heads": Geometry(range(4), 2, 24),
     "fp8": Geometry(range(4), 2, 128, fp8=True),
-    "fp8-odd": Geometry(range(2), 2, 80, fp8=True, dtype=torch.float16),
+    "fp8-odd": Geometry(range(2), 2, 80, fp8=True, dtype=torch.float16, kv_scales=(0.5, 3.0), gated=True),
 }
 
 
@@ -58,7 +65,11 @@ class Case:
         spec = AttentionSpec(shape.queries.stop, shard.kv.stop, key_dim, value_dim, key_dim**-0.5, rope)
         spec = replace(spec, window=shape.window, softcap=shape.softcap, value_norm=shape.norms)
         gains = [rig.random(key_dim) if shape.norms else None for _ in range(2)]
-        self.heads = Heads(spec, shard, rope_angles(rope, CONTEXT, "cpu"), 1e-3, *gains)
+        if shape.norms_across:
+            gains = [rig.random(len(heads), key_dim) for heads in (shape.queries, shard.kv)]
+        sinks = rig.random(len(shape.queries), scale=3) + 3 if shape.sinks else None
+        extras = sinks, shape.gated, shape.growth, shape.kv_scales
+        self.heads = Heads(spec, shard, rope_angles(rope, CONTEXT, "cpu"), 1e-3, *gains, *extras)
         self.rows, self.width = rows, len(shape.queries) * value_dim
         rig.cuda.ops.reserve_attention(self.heads)
 
@@ -71,7 +82,8 @@ class Case:
             for part in pool:
                 part[:, context] = rig.random(len(part), len(context), part.shape[2], scale=1.5)
         self.pool = KvPages(*(part.to(torch.float8_e4m3fn if shape.fp8 else part.dtype) for part in pool))
-        self.widths = [len(shape.queries) * key_dim, len(shard.kv) * key_dim, len(shard.kv) * value_dim]
+        query_width = len(shape.queries) * (key_dim + shape.gated * value_dim)
+        self.widths = [query_width, len(shard.kv) * key_dim, len(shard.kv) * value_dim]
         self.inputs = [rig.random(count, sum(self.widths)) for _, count in rows]
 
     def begin(self, slots, padding, decoding=False):
@@ -86,30 +98,38 @@ class Case:
         self.rig.begin_step(step)
         return step, torch.cat([*(self.inputs[slot] for slot in slots), torch.zeros(padding, sum(self.widths))])
 
+    def qkv(self, ops, queries, keys, values, appends=True):
+        squares = None
+        if self.shape.norms_across:
+            squares = torch.full((len(queries), 2), torch.nan, device=queries.device)
+            ops.mean_squares(queries, keys, (2 * self.widths[0], 3 * self.widths[1]), squares)
+        return Qkv(queries, keys, values, squares) if appends else Qkv(queries, mean_squares=squares)
+
     def run(self, slots, decoding, separate=False, padding=2, shared_pool=None, inverse_perm=None):
         rig, (step, packed) = self.rig, self.begin(slots, padding, decoding)
         qkv = [part.contiguous() if separate else part for part in rig.ours(packed).split(self.widths, dim=1)]
         pool = KvPages(*(part.to(rig.device, copy=True) if self.shape.fp8 else rig.ours(part) for part in self.pool))
-        tensors = {name: getattr(self.heads, name) for name in ("angles", "query_gain", "key_gain")}
+        tensors = {name: getattr(self.heads, name) for name in ("angles", "query_gain", "key_gain", "sinks")}
         heads = replace(self.heads, **{name: t.to(rig.device) for name, t in tensors.items() if t is not None})
         out = rig.poisoned(len(packed), self.width)
         rig.settle()
-        qkv = [rig.fresh(part) for part in qkv]
-        rig.cuda.ops.attend(Qkv(*qkv[: 1 if shared_pool else 3]), heads, shared_pool or pool, step, inverse_perm, out)
+        qkv = self.qkv(rig.cuda.ops, *map(rig.fresh, qkv), appends=not shared_pool)
+        rig.cuda.ops.attend(qkv, heads, shared_pool or pool, step, inverse_perm, out)
         assert not rig.buffers.view(Region.COUNTERS, torch.uint8, rig.buffers.size(Region.COUNTERS)).any()
         return out[:-padding], pool
 
     def check(self, slots, got):
         step, packed = self.begin(slots, 0)
         want, pool = torch.empty(len(packed), self.width), KvPages(*(part.clone() for part in self.pool))
-        self.rig.reference.ops.attend(Qkv(*packed.split(self.widths, dim=1)), self.heads, pool, step, None, want)
+        qkv = self.qkv(self.rig.reference.ops, *packed.split(self.widths, dim=1))
+        self.rig.reference.ops.attend(qkv, self.heads, pool, step, None, want)
         for ours, theirs in zip(got[1], pool, strict=True):
             written = ~theirs.float().isnan().any(-1)
             assert not ours.cpu().float()[~written].nan_to_num().any()
             roundings = 0.13 / torch.finfo(self.rig.dtype).eps if self.shape.fp8 else 2
             self.rig.assert_close(ours.cpu().float()[written], theirs.float()[written], roundings)
         if self.shape.fp8:  # A value near a tie may have been rounded the other way.
-            queries = Qkv(packed[:, : self.widths[0]])
+            queries = qkv._replace(keys=None, values=None)
             self.rig.reference.ops.attend(
                 queries, self.heads, KvPages(*(part.cpu() for part in got[1])), step, None, want
             )
@@ -117,7 +137,7 @@ class Case:
 
 
 @pytest.mark.parametrize("geometry", GEOMETRIES)
-@pytest.mark.covers("decode_attention", "prepare_qkv", geometry="uneven-shard")
+@pytest.mark.covers("decode_attention", "prepare_qkv", "mean_squares", geometry="uneven-shard")
 @pytest.mark.covers("decode_attention", geometry="fp8-odd")
 @pytest.mark.covers("decode_attention", geometry="window-and-cap", target="emulated-portable")
 def test_decode_matches_reference_with_the_same_bits_fused_or_not_and_in_any_batch(target, geometry):

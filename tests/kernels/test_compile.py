@@ -55,6 +55,8 @@ def launched_variants(gpu, folder):
         decoder.context.backend.speculation.ngram_lookup()
         decoder.context.backend.speculation.draft_loop(lambda: None)
         decoder.context.backend.sampler.sync_tokens(8)
+        rows = torch.empty(8, 8, device="meta")
+        decoder.context.backend.ops.mean_squares(rows, rows, (8, 8), rows)
         decoder.finish(8, spec.vocab_size)
         variants |= launcher._functions
     return list(variants)

@@ -70,6 +70,9 @@ class Ops(Protocol):
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
         """out = activation(gate) * up. The inputs are [tokens, vec8s, VEC8], with vec8s equally far apart."""
 
+    def mean_squares(self, queries: Tensor, keys: Tensor, totals: tuple[int, int], out: Tensor) -> None:
+        """out[t] = the sums of queries[t]^2 and of keys[t]^2, divided by `totals`, in float32. Either may be empty."""
+
     def attend(
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
     ) -> Activations:

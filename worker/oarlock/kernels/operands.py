@@ -194,6 +194,13 @@ class ExpertCall(NamedTuple):
     shared_gate: Tensor | None = None  # float32 [tokens, 1], with any row stride.
 
 
+class QueryGrowth(NamedTuple):
+    """Queries are multiplied by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
+
+
 @dataclass(frozen=True, slots=True)
 class Heads:
     """One layer's attention on one rank."""
@@ -202,8 +209,12 @@ class Heads:
     shard: HeadShard
     angles: Tensor  # float32 [angle rows, pairing_dim / 2, (cosine, sine)]
     eps: float = 0.0
-    query_gain: Tensor | None = None  # float32 weights of an RMSNorm over each head.
+    query_gain: Tensor | None = None  # float32 weights of an RMSNorm: [dim] over each head, [heads, dim] across them.
     key_gain: Tensor | None = None
+    sinks: Tensor | None = None  # float32 [query heads]: one more score in each softmax, whose value is zero.
+    gated: bool = False  # Each head's query is followed by a gate, whose sigmoid multiplies that head's output.
+    query_growth: QueryGrowth | None = None
+    kv_scales: tuple[float, float] = (1.0, 1.0)  # FP8 pages hold keys and values divided by these.
 
 
 class Qkv(NamedTuple):
@@ -212,6 +223,7 @@ class Qkv(NamedTuple):
     queries: Tensor
     keys: Tensor | None = None  # None in a layer that reads an earlier layer's pages.
     values: Tensor | None = None
+    mean_squares: Tensor | None = None  # For norms across heads: Ops.mean_squares, summed over the ranks.
 
 
 class KvPages(NamedTuple):

@@ -49,6 +49,7 @@ class CudaOps:
         self.unpack = self._library.unpack
         self.reserve_lora = self._adapters.reserve
         self.reserve_attention, self.attend = self._attention.reserve, self._attention.attend
+        self.mean_squares = self._attention.mean_squares
         self.peer_tokens = 0
         self._peers: Peers | None = None
 

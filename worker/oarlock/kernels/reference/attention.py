@@ -28,13 +28,18 @@ def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tens
     (real,) = (tokens[:, SLOT_INDEX] >= 0).nonzero(as_tuple=True)
     tokens = tokens[real]
     angles = heads.angles[tokens[:, ANGLE_ROW]]
-    queries = _norm_and_rotate(qkv.queries[real], heads.query_gain, heads, angles)
+    squares = (None, None) if qkv.mean_squares is None else qkv.mean_squares[real].unbind(1)
+    queries = qkv.queries[real].unflatten(1, (len(heads.shard.queries), -1))
+    queries, gates = queries[..., : spec.key_dim], queries[..., spec.key_dim :]
+    queries = _norm_and_rotate(queries, heads.query_gain, squares[0], heads, angles)
+    if growth := heads.query_growth:
+        queries *= 1 + growth.beta * (tokens[:, POSITION, None, None] // growth.period).log1p()
     if qkv.keys is not None and qkv.values is not None:
-        keys = _norm_and_rotate(qkv.keys[real], heads.key_gain, heads, angles)
+        keys = qkv.keys[real].unflatten(1, (-1, spec.key_dim))
+        keys = _norm_and_rotate(keys, heads.key_gain, squares[1], heads, angles)
         values = qkv.values[real].unflatten(1, (-1, spec.value_dim))
-        for part, new in zip(
-            pages, (keys, rms_norm(values, None, heads.eps) if spec.value_norm else values), strict=True
-        ):
+        values = rms_norm(values, None, heads.eps) if spec.value_norm else values
+        for part, new in zip(pages, (keys / heads.kv_scales[0], values / heads.kv_scales[1]), strict=True):
             part[:, tokens[:, KV_INDEX]] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
 
     end = 0
@@ -43,11 +48,14 @@ def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tens
         for first in range(start, end, at_once):
             ours = slice(first, min(first + at_once, end))
             out[real[ours]] = _attend_segment(state, queries[ours], tokens[ours], heads, pages)
+    if heads.gated:
+        out[real] *= gates.flatten(1).sigmoid()
 
 
-def _norm_and_rotate(x: Tensor, gain: Tensor | None, heads: Heads, angles: Tensor) -> Tensor:
-    x = x.unflatten(1, (-1, heads.spec.key_dim))
-    if gain is not None:
+def _norm_and_rotate(x: Tensor, gain: Tensor | None, squares: Tensor | None, heads: Heads, angles: Tensor) -> Tensor:
+    if gain is not None and squares is not None:
+        x = x * (squares[:, None, None] + heads.eps).rsqrt() * gain
+    elif gain is not None:
         x = rms_norm(x, gain, heads.eps)
     cosine, sine = angles[:, None].unbind(-1)
     half = cosine.shape[-1]
@@ -66,10 +74,14 @@ def _attend_segment(state: DeviceState, queries: Tensor, tokens: Tensor, heads: 
     # Heads that other ranks hold are filled in with zeros, so that every KV head has a whole group.
     missing = (0, 0, shard.skew, len(keys) * shard.group - shard.skew - len(shard.queries))
     grouped = functional.pad(queries, missing).unflatten(1, (-1, shard.group))
-    scores = torch.einsum("qhgd,hkd->hgqk", grouped * spec.scale, keys)
+    scores = torch.einsum("qhgd,hkd->hgqk", grouped * (spec.scale * heads.kv_scales[0]), keys)
     if spec.softcap:
         scores = spec.softcap * (scores / spec.softcap).tanh()
     distance = positions[:, None] - seen
-    weights = scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf).softmax(-1)
+    scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+    if heads.sinks is not None:
+        sinks = functional.pad(heads.sinks, missing[2:]).view(-1, shard.group, 1, 1)
+        scores = torch.cat((scores, sinks.expand(-1, -1, len(queries), 1)), dim=-1)
+    weights = scores.softmax(-1)[..., : len(seen)] * heads.kv_scales[1]
     mixed = torch.einsum("hgqk,hkd->qhgd", weights, values).flatten(1, 2)
     return mixed[:, shard.skew : shard.skew + len(shard.queries)].flatten(1)

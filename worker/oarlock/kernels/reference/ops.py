@@ -81,6 +81,9 @@ class ReferenceOps:
         opened = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
         out.copy_((opened * up).flatten(1))
 
+    def mean_squares(self, queries: Tensor, keys: Tensor, totals: tuple[int, int], out: Tensor) -> None:
+        out[:, 0], out[:, 1] = queries.square().sum(1) / totals[0], keys.square().sum(1) / totals[1]
+
     def attend(
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
     ) -> Activations:

@@ -18,9 +18,9 @@ class Attention:
         self.norm = self._qkv_proj.sole_reader_of(loader.input_norm())
         self.projections = [*self._qkv_proj.projections, self._o_proj.projection]
 
-        gains = [loader.norm(role).gain for role in ("q_norm", "k_norm") if role in loader.vectors]
+        q_gain, k_gain = (loader.norm(role).gain if role in loader.vectors else None for role in ("q_norm", "k_norm"))
         angles = loader.rope_angles(spec.rope)
-        self._heads = Heads(spec, spec.heads(context.shard), angles, loader.model.norm_eps, *gains)
+        self._heads = Heads(spec, spec.heads(context.shard), angles, loader.model.norm_eps, q_gain, k_gain)
         self._kv_cache = loader.kv_cache
         self._kv_layer = loader.layer if spec.kv_layer is None else spec.kv_layer
         if spec.kv_layer is None:

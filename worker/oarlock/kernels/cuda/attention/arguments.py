@@ -18,7 +18,13 @@ def window(heads: Heads) -> int:
 
 
 def head_defines(heads: Heads, pages: KvPages) -> dict[str, int]:
-    return {"KEY_DIM": heads.spec.key_dim, "VALUE_DIM": heads.spec.value_dim, "FP8_KV": int(pages.keys.itemsize == 1)}
+    return {
+        "KEY_DIM": heads.spec.key_dim,
+        "VALUE_DIM": heads.spec.value_dim,
+        "FP8_KV": int(pages.keys.itemsize == 1),
+        "GATED": int(heads.gated),
+        "NORMS_ACROSS": int(heads.query_gain is not None and heads.query_gain.ndim == 2),
+    }
 
 
 def page_arguments(launcher: Launcher, pages: KvPages, page_table: Tensor) -> dict[str, Any]:
@@ -31,7 +37,8 @@ def page_arguments(launcher: Launcher, pages: KvPages, page_table: Tensor) -> di
 
 
 def heads_argument(qkv: Qkv, heads: Heads, pages: KvPages) -> dict[str, Any]:
-    spec, shard = heads.spec, heads.shard
+    spec, shard, growth = heads.spec, heads.shard, heads.query_growth
+    key_scale, value_scale = heads.kv_scales
     return {
         "queries": qkv.queries,
         "keys": qkv.keys,
@@ -41,6 +48,8 @@ def heads_argument(qkv: Qkv, heads: Heads, pages: KvPages) -> dict[str, Any]:
         "query_gain": heads.query_gain,
         "key_gain": heads.key_gain,
         "angles": heads.angles,
+        "mean_squares": qkv.mean_squares,
+        "sinks": heads.sinks,
         "query_stride": qkv.queries.stride(0),
         "key_stride": None if qkv.keys is None else qkv.keys.stride(0),
         "value_stride": None if qkv.values is None else qkv.values.stride(0),
@@ -53,6 +62,11 @@ def heads_argument(qkv: Qkv, heads: Heads, pages: KvPages) -> dict[str, Any]:
         "pairing_dim": spec.rope.pairing_dim,
         "norm_values": spec.value_norm,
         "eps": heads.eps,
-        "scale": spec.scale * _LOG2_E,
+        "growth_period": growth and growth.period,
+        "growth_beta": growth and growth.beta,
+        "key_factor": 1 / key_scale,
+        "value_factor": 1 / value_scale,
+        "value_scale": value_scale,
+        "scale": spec.scale * key_scale * _LOG2_E,
         "softcap": (spec.softcap or 0) * _LOG2_E,
     }

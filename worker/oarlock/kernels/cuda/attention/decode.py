@@ -41,7 +41,7 @@ class DecodeAttention:
     ) -> None:
         gpu, rule = self._launcher.gpu, self._split_rule(heads)
         (splits, split_count), most_splits = self._schedule.splits(rule), self._schedule.most_splits(rule)
-        warps = 6 if max(heads.spec.key_dim, heads.spec.value_dim) <= 256 else 3
+        warps = 6 if max(heads.spec.key_dim, heads.spec.value_dim) <= 128 else 3  # Or few stages would fit.
         defines = {"WARPS": warps, "PACK": min(heads.shard.group, _PACK), "PREPARE": int(shape.decoding)}
         self._launcher.launch(
             "decode_attention",

@@ -1,11 +1,13 @@
 """Chooses the attention kernels that a step needs."""
 
+from functools import partial
+
 from torch import Tensor
 
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda.attention.decode import DecodeAttention
 from oarlock.kernels.cuda.attention.prefill import PrefillAttention
-from oarlock.kernels.cuda.attention.qkv import prepare_qkv
+from oarlock.kernels.cuda.attention.qkv import mean_squares, prepare_qkv
 from oarlock.kernels.cuda.attention.schedule import Schedule
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS
@@ -21,6 +23,7 @@ class PagedAttention:
         self._decode = DecodeAttention(launcher, buffers, schedule)
         self._prefill = PrefillAttention(launcher, schedule)
         self.reserve, self.begin_step = self._decode.reserve, schedule.begin_step
+        self.mean_squares = partial(mean_squares, launcher)
 
     def attend(
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor

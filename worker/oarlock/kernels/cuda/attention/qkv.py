@@ -24,3 +24,22 @@ def prepare_qkv(launcher: Launcher, qkv: Qkv, heads: Heads, pages: KvPages, toke
         token_count=len(tokens),
         run=run,
     )
+
+
+def mean_squares(launcher: Launcher, queries: Tensor, keys: Tensor, totals: tuple[int, int], out: Tensor) -> None:
+    launcher.launch_small(
+        "mean_squares",
+        ceil_div(len(out), 2),
+        128,
+        len(out),
+        queries=queries,
+        keys=keys,
+        out=out,
+        tokens=len(out),
+        query_stride=queries.stride(0),
+        key_stride=keys.stride(0),
+        query_width=queries.shape[1],
+        key_width=keys.shape[1],
+        query_total=totals[0],
+        key_total=totals[1],
+    )
