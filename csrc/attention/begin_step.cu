@@ -15,7 +15,6 @@ struct Args {
   const int* segment_count;
   const Slot* slots;
   const int* history;
-  const int* page_table;
   const SplitRule* rules;
   const int* alternates;
   const float* gaps;
@@ -62,7 +61,7 @@ __device__ Segment segment_of(const Args& args, int index, int segment_count, in
   if (segment.start < 0) segment.start = args.lengths[segment.slot];
   if (args.purpose == VERIFY && drafted > 0) {  // A draft may have stopped early, which leaves room for alternates.
     segment.drafts = min(segment.drafts, drafted);
-    segment.count = segment.logits = min(segment.count, 1 + 2 * segment.drafts);
+    segment.count = segment.logits = min(segment.count, 1 + (*args.spare_rows < 0 ? 1 : 2) * segment.drafts);
   }
   if (args.purpose != DRAFT) return segment;
   const int count = args.draft_inputs;
@@ -98,9 +97,8 @@ KERNEL(begin_step, THREADS, 1) {
     const int64_t slot = segment.slot;
     const bool is_alternate = args.purpose == VERIFY && offset > segment.drafts;
     const int position = is_alternate ? least_sure(args, segment, offset - segment.drafts - 1) : segment.start + offset;
-    const int page = args.page_table[slot * args.page_stride + position / PAGE_TOKENS];
     const int id = is_alternate ? args.alternates[slot * ALTERNATES + position % ALTERNATES] : args.history[slot * args.history_stride + position];
-    const Token token = {id, segment.slot, position, is_alternate ? *args.spare_rows + index : page * PAGE_TOKENS + position % PAGE_TOKENS,
+    const Token token = {id, segment.slot, position, is_alternate ? *args.spare_rows + index : segment.slot * args.page_stride * PAGE_TOKENS + position,
                          args.slots[slot].angle_offset + position, args.slots[slot].adapter, args.prefill && offset + 1 == segment.count, is_alternate};
     args.tokens[index] = token;
     if (offset >= segment.count - segment.logits) args.logit_tokens[segment.first_logits + offset - (segment.count - segment.logits)] = index;

@@ -16,7 +16,6 @@ struct Args {
   Heads heads;
   const Split* splits;
   const int* split_count;
-  const int* page_table;
   float* partials;  // [splits, query_heads, PARTIAL_FLOATS]
   int* counters;    // [splits, packs]; zero before and after.
   const int* inverse_perm;
@@ -80,7 +79,7 @@ template <int DIM> __device__ void load_stage(PageRing& ring, const TmaMatrix& p
 __device__ void stream_pages(const Args& args, PageRing& ring, int items) {
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
     const Item item(args, index);
-    const int* table = args.page_table + int64_t(item.split.token.slot) * args.page_stride;
+    const int* table = args.heads.page_table + int64_t(item.split.token.slot) * args.page_stride;
     const auto page_of_lane = [&](int start) {
       const int position = start + lane_id() * PAGE_TOKENS;
       return position < item.split.end ? table[position / PAGE_TOKENS] : 0;
@@ -88,7 +87,7 @@ __device__ void stream_pages(const Args& args, PageRing& ring, int items) {
     int page = page_of_lane(item.split.begin);
     for (int start = item.split.begin; start < item.split.end; start += STAGE_TOKENS) {
       const int count = min(WARPS, ceil_div(item.split.end - start, PAGE_TOKENS));
-      const int first_row = item.kv_head * args.heads.pool_tokens + page * PAGE_TOKENS;
+      const int first_row = item.kv_head * args.heads.head_rows + page * args.heads.page_rows;
       page = page_of_lane(start + STAGE_TOKENS);
       load_stage<KEY_DIM>(ring, args.keys, first_row, count);
       load_stage<VALUE_DIM>(ring, args.values, first_row, count);
@@ -102,9 +101,9 @@ __device__ void prefetch_pages(const Args& args, const Item& item) {
 #if TMA
   const int position = item.split.begin + RING_STAGES / 2 * STAGE_TOKENS + lane_id() * PAGE_TOKENS;
   if (lane_id() >= WARPS || position >= item.split.end) return;
-  const int row = args.page_table[int64_t(item.split.token.slot) * args.page_stride + position / PAGE_TOKENS] * PAGE_TOKENS;
-  prefetch_bulk(key_at(args.heads, item.kv_head, row), PAGE_TOKENS * KEY_DIM * CACHED_BYTES);
-  prefetch_bulk(value_at(args.heads, item.kv_head, row), PAGE_TOKENS * VALUE_DIM * CACHED_BYTES);
+  const int kv_index = item.split.token.slot * args.page_stride * PAGE_TOKENS + position;
+  prefetch_bulk(key_at(args.heads, item.kv_head, kv_index), PAGE_TOKENS * KEY_DIM * CACHED_BYTES);
+  prefetch_bulk(value_at(args.heads, item.kv_head, kv_index), PAGE_TOKENS * VALUE_DIM * CACHED_BYTES);
 #endif
 }
 

@@ -14,8 +14,9 @@ struct Heads {
   Element* queries;
   const Element* keys;  // Null in a layer that reads an earlier layer's pages.
   const Element* values;
-  uint8_t* key_pages;  // [kv_heads, pool_tokens, KEY_DIM]
+  uint8_t* key_pages;  // [rows, KEY_DIM]
   uint8_t* value_pages;
+  const int* page_table;
   const float* query_gain;
   const float* key_gain;
   const float* angles;  // [rows, pairing_dim / 2] of (cosine, sine)
@@ -29,7 +30,8 @@ struct Heads {
   int group;  // Query head h reads KV head (h + skew) / group.
   int skew;
   int window;
-  int pool_tokens;
+  int head_rows;
+  int page_rows;
   int pairing_dim;
   int norm_values;
   float eps;
@@ -135,23 +137,29 @@ template <int N> __device__ inline Elements<N> output_of(const Heads& heads, int
   return Elements<N>::from(outputs);
 }
 
+__device__ inline int64_t pool_row(const Heads& heads, int64_t head, int kv_index) {
+  return head * heads.head_rows + heads.page_table[kv_index / PAGE_TOKENS] * heads.page_rows + kv_index % PAGE_TOKENS;
+}
+
 __device__ inline uint8_t* key_at(const Heads& heads, int64_t head, int kv_index) {
-  return heads.key_pages + (head * heads.pool_tokens + kv_index) * KEY_DIM * CACHED_BYTES;
+  return heads.key_pages + pool_row(heads, head, kv_index) * KEY_DIM * CACHED_BYTES;
 }
 
 __device__ inline Head<KEY_DIM> append_key(const Heads& heads, const Token& token, int64_t index, int64_t head) {
+  uint8_t* const to = key_at(heads, head, token.kv_index);
   const auto key = rotated<true>(heads, token, index, head);
-  key.store_cached(key_at(heads, head, token.kv_index), heads.key_factor);
+  key.store_cached(to, heads.key_factor);
   return key;
 }
 
 __device__ inline uint8_t* value_at(const Heads& heads, int64_t head, int kv_index) {
-  return heads.value_pages + (head * heads.pool_tokens + kv_index) * VALUE_DIM * CACHED_BYTES;
+  return heads.value_pages + pool_row(heads, head, kv_index) * VALUE_DIM * CACHED_BYTES;
 }
 
 __device__ inline Head<VALUE_DIM> append_value(const Heads& heads, const Token& token, int64_t index, int64_t head) {
+  uint8_t* const to = value_at(heads, head, token.kv_index);
   const Head<VALUE_DIM> value(heads.values + index * heads.value_stride + head * VALUE_DIM, heads.norm_values, nullptr,
                               heads.eps, nullptr, 0);
-  value.store_cached(value_at(heads, head, token.kv_index), heads.value_factor);
+  value.store_cached(to, heads.value_factor);
   return value;
 }

@@ -16,7 +16,6 @@ struct Args {
   Heads heads;
   const QueryTile* tiles;
   const int* tile_count;
-  const int* page_table;
   Element* out;
   int page_stride;
 };
@@ -82,14 +81,14 @@ __device__ void load_part(PageRing& ring, const TmaMatrix& pages, const TmaMatri
 }
 
 __device__ void stream_pages(const Args& args, PageRing& ring, const Item& item, int loader) {
-  const int* table = args.page_table + int64_t(item.queries.slot) * args.page_stride;
+  const int* table = args.heads.page_table + int64_t(item.queries.slot) * args.page_stride;
   const int kv_head = (item.head + args.heads.skew) / args.heads.group;
   // Past the end, the last page stands in: it is finite, and masked.
   const auto page_at = [&](int start) { return table[min(start + lane_id() % PAGES * PAGE_TOKENS, item.end - 1) / PAGE_TOKENS]; };
   int page = page_at(item.begin);
   await_previous_kernel();
   for (int start = item.begin; start < item.end; start += KEYS) {
-    const int row = kv_head * args.heads.pool_tokens + page * PAGE_TOKENS;
+    const int row = kv_head * args.heads.head_rows + page * args.heads.page_rows;
     page = page_at(start + KEYS);
     for (int part = 0; part < KEY_PARTS; part++) load_part(ring, args.keys, args.key_runs, row, part, loader);
     load_part(ring, args.values, args.value_runs, row, item.value_part, loader);

@@ -15,7 +15,7 @@ struct Segment {
 
 struct alignas(16) Token {
   int id, slot, position;
-  int kv_index;  // Where its key and value go in a head's pages. Negative for padding, as are the slot and adapter.
+  int kv_index;  // Its position, counted through every slot's row of a page table. Negative for padding, as are the slot and adapter.
   int angle_row, adapter;
   int ends_segment;  // Of a prefill step.
   int is_alternate;  // The draft's second best at this position. Its key and value go to a spare row of the pool.

@@ -9,7 +9,7 @@
 
 // One layer's keys, or its values.
 struct PoolPart {
-  int64_t address, heads, head_bytes, row_bytes;
+  int64_t address, table, heads, head_bytes, page_bytes, row_bytes;
 };
 
 struct Args {
@@ -55,9 +55,12 @@ KERNEL(accept_drafts, 1024, 1) {
   for (int index = threadIdx.x / 32; index < args.part_count; index += 32) {
     const PoolPart part = args.parts[index];
     const int vec8s = part.row_bytes / 16;
+    const auto offset = [&](int kv_index) {
+      return reinterpret_cast<const int*>(part.table)[kv_index / PAGE_TOKENS] * part.page_bytes + kv_index % PAGE_TOKENS * part.row_bytes;
+    };
     for (int i = lane_id(); i < part.heads * vec8s; i += 32) {
       uint8_t* vec8 = reinterpret_cast<uint8_t*>(part.address) + i / vec8s * part.head_bytes + i % vec8s * 16;
-      Elements<8>::load(vec8 + from * part.row_bytes).store(vec8 + to * part.row_bytes);
+      Elements<8>::load(vec8 + offset(from)).store(vec8 + offset(to));
     }
   }
 }

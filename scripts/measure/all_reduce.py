@@ -13,10 +13,12 @@ from torch.multiprocessing.spawn import spawn
 from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
 from oarlock.engine.loading import make_context
+from oarlock.engine.memory import step_limits
 from oarlock.engine.peers import connect_peers, count_disagreements
 from oarlock.kernels.cuda.runtime.gpu import Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import ResidualUpdate
+from oarlock.kernels.state import DeviceState
 from oarlock.launch.transport import transport_environment
 from oarlock.models.sharding import Shard
 from oarlock.weights.sources.config import read_spec
@@ -38,7 +40,9 @@ def _rank(rank: int, settings: Settings, trials: int, scratch: Path) -> None:
     torch.cuda.set_device(device)
     collectives = Collectives(Shard(rank, settings.gpus), device, str(scratch / "store"))
     launcher = Launcher(Gpu.of(device), getattr(torch, spec.dtype), scratch)
-    context = make_context(settings, spec, device, collectives, launcher)
+    context = make_context(
+        settings, spec, device, collectives, launcher, DeviceState(step_limits(settings, [spec], 2), device)
+    )
     torch.cuda.set_stream(context.buffers.compute_stream)
     connect_peers([context], spec.hidden)
     figures = {"wrong sums": float(sum(collectives.exchange(count_disagreements(context, spec.hidden, trials))))}

@@ -72,8 +72,8 @@ def test_the_plan_is_what_a_loaded_decoder_holds(tmp_path, family, write, option
     assert needs == memory_needs(loaded) and bool(needs["adapters"]) == ("lora_folder" in options)
     scratch = [buffers.view(region, torch.uint8, buffers.size(region)) for region in Region]
     assert needs["buffers"] == allocated_bytes([*scratch, loaded.context.backend.state.words])
-    pages = [part for layer in loaded.kv_cache.layers.values() for part in layer]
-    assert planned.kv_cache.token_bytes * pages[0].shape[1] == allocated_bytes(pages)
+    pages = [part for layer in loaded.kv_cache.layers.values() for part in layer[:2]]
+    assert planned.kv_cache.layout.page_bytes * pages[0].shape[1] == allocated_bytes(pages)
 
     # Norms, biases, RoPE's angles and column orders are small, and the plan leaves them out.
     held = allocated_bytes(tensors_in(loaded, set())) - allocated_bytes(pages)

@@ -77,11 +77,15 @@ class Case:
         pool = [torch.full((len(shard.kv), sum(counts) * PAGE_TOKENS, dim), torch.nan) for dim in (key_dim, value_dim)]
         for slot, pages in enumerate(torch.arange(sum(counts)).split(counts)):
             pages = pages[torch.randperm(len(pages), generator=rig.generator)] if slot % 2 else pages
-            rig.reference.state.page_table[slot, : len(pages)] = pages
+            rig.reference.state.page_tables[0, slot, : len(pages)] = pages
             context = (pages[:, None] * PAGE_TOKENS + torch.arange(PAGE_TOKENS)).flatten()[: rows[slot][0]]
             for part in pool:
                 part[:, context] = rig.random(len(part), len(context), part.shape[2], scale=1.5)
-        self.pool = KvPages(*(part.to(torch.float8_e4m3fn if shape.fp8 else part.dtype) for part in pool))
+        pool = [part.unflatten(1, (-1, PAGE_TOKENS)) for part in pool]
+        if shape.window:  # Such models keep a page's heads together.
+            pool = [part.transpose(0, 1).contiguous().transpose(0, 1) for part in pool]
+        pool = [part.to(torch.float8_e4m3fn if shape.fp8 else part.dtype) for part in pool]
+        self.pool = KvPages(*pool, rig.reference.state.page_tables[0])
         query_width = len(shape.queries) * (key_dim + shape.gated * value_dim)
         self.widths = [query_width, len(shard.kv) * key_dim, len(shard.kv) * value_dim]
         self.inputs = [rig.random(count, sum(self.widths)) for _, count in rows]
@@ -108,7 +112,8 @@ class Case:
     def run(self, slots, decoding, separate=False, padding=2, shared_pool=None, inverse_perm=None):
         rig, (step, packed) = self.rig, self.begin(slots, padding, decoding)
         qkv = [part.contiguous() if separate else part for part in rig.ours(packed).split(self.widths, dim=1)]
-        pool = KvPages(*(part.to(rig.device, copy=True) if self.shape.fp8 else rig.ours(part) for part in self.pool))
+        parts = (part.to(rig.device, copy=True) if self.shape.fp8 else rig.ours(part) for part in self.pool[:2])
+        pool = KvPages(*parts, rig.cuda.state.page_tables[0])
         tensors = {name: getattr(self.heads, name) for name in ("angles", "query_gain", "key_gain", "sinks")}
         heads = replace(self.heads, **{name: t.to(rig.device) for name, t in tensors.items() if t is not None})
         out = rig.poisoned(len(packed), self.width)
@@ -123,7 +128,7 @@ class Case:
         want, pool = torch.empty(len(packed), self.width), KvPages(*(part.clone() for part in self.pool))
         qkv = self.qkv(self.rig.reference.ops, *packed.split(self.widths, dim=1))
         self.rig.reference.ops.attend(qkv, self.heads, pool, step, None, want)
-        for ours, theirs in zip(got[1], pool, strict=True):
+        for ours, theirs in zip(got[1][:2], pool[:2], strict=True):
             written = ~theirs.float().isnan().any(-1)
             assert not ours.cpu().float()[~written].nan_to_num().any()
             roundings = 0.13 / torch.finfo(self.rig.dtype).eps if self.shape.fp8 else 2
@@ -187,9 +192,9 @@ def test_the_last_pages_of_a_pool_past_two_to_the_31_elements_work_like_the_firs
     case = Case(target, "llama", [(13, count)])
     small, rig = case.run([0], decoding=count == 1)[0], case.rig
     pages, used = 2**31 // (2 * PAGE_TOKENS * 128) + 9, case.pool.keys.shape[1]
-    huge = KvPages(*(torch.empty(2, pages * PAGE_TOKENS, 128, dtype=rig.dtype, device=rig.device) for _ in range(2)))
-    for part, last in zip(huge, case.pool, strict=True):
+    huge = [torch.empty(2, pages, PAGE_TOKENS, 128, dtype=rig.dtype, device=rig.device) for _ in range(2)]
+    for part, last in zip(huge, case.pool[:2], strict=True):
         part[:, -used:] = last
-    rig.reference.state.page_table[0] += pages - used // PAGE_TOKENS
-    case.pool = huge
+    rig.reference.state.page_tables[0, 0] += pages - used
+    case.pool = KvPages(*huge, case.pool.table)
     assert torch.equal(case.run([0], decoding=count == 1)[0], small)

@@ -66,7 +66,7 @@ def test_the_ranks_hold_every_row_and_sum_each_column_once(tmp_path, family, ran
 def test_a_layer_that_shares_keys_has_no_cache(tmp_path):
     spec = spec_of(tmp_path, FAMILIES["gemma4-multimodal"])
     owners = [layer[0] for layer in spec.layers[:3]]
-    caches = spec.caches(Shard(), itemsize=2)
+    caches = spec.caches(Shard(), itemsize=2).values()
     assert [cache.window for cache in caches] == [each.window for each in owners]
     assert [cache.token_bytes for cache in caches] == [4 * each.kv_heads * each.key_dim for each in owners]
 

@@ -26,6 +26,8 @@ class LocalRank:
         self.decoder, draft = load_decoders(settings, folder, device, Collectives(Shard(), device, ""), launcher)
         add_self_draft(self.decoder, spare=1 << 36)
         self.context = self.decoder.context
+        layout = self.context.limits.layout  # `pages` are for each page table.
+        pages = pages * len(layout.windows) + settings.max_streams * (layout.state_pages + layout.snapshot_pages)
         self.runner = Runner(self.decoder, pages, self.spec.vocab_size, draft)
         self.pages = pages
         self.schedule()

@@ -58,7 +58,7 @@ def test_logprobs_match_transformers_through_every_path(checkpoint, target):
     folder, model = checkpoint
     rank = LocalRank(folder, target, pages=56, step_tokens=300).warm_up()
     for pages in rank.decoder.kv_cache.layers.values():
-        for part in pages:
+        for part in pages[:2]:
             part.fill_(torch.nan)
     torch.get_device_module(rank.context.buffers.device).synchronize()
     shared = prompts(100)[0]

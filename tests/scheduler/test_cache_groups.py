@@ -4,12 +4,10 @@ import random
 
 import pytest
 
-from oarlock.core.cache import attention_cache
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.requests import Request
 from oarlock.scheduler.cache.groups.base import NO_HIT, CacheGroup, Hit
 from oarlock.scheduler.cache.groups.full import FullGroup
-from oarlock.scheduler.cache.manager import groups_for
 from oarlock.scheduler.cache.pages import page_count
 from tests.scheduler.simulation import VOCABULARY, Simulation, run_alone
 
@@ -56,10 +54,6 @@ class LastPageGroup(CacheGroup):
 
 def simulate(pages, **options):
     return Simulation(groups=(FullGroup, LastPageGroup), pages=pages, tokens=STEP_TOKENS, logits=40, **options)
-
-
-def test_full_and_window_blocks_share_one_group():
-    assert groups_for([attention_cache(256, 512), attention_cache(256), attention_cache(256, 512)]) == [FullGroup]
 
 
 def test_a_hit_is_the_longest_prefix_from_which_every_group_can_resume():

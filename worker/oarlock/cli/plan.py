@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     print("\nMemory in GB. The KV pool takes what is left:")
     rows: list[Sequence[object]] = [("GPU", *memory_needs(*ranks[0]), "total", "KV of 1000 tokens")]
     for rank, models in enumerate(ranks):
-        sizes, kv = memory_needs(*models).values(), 1000 * sum(model.kv_cache.token_bytes for model in models if model)
+        sizes, kv = memory_needs(*models).values(), 1000 * models[0].kv_cache.token_bytes
         rows.append((rank, *(f"{size / 1e9:.2f}" for size in (*sizes, sum(sizes), kv))))
     _print_table(rows)
     return 0

@@ -1,26 +1,39 @@
-"""What a block keeps between steps, in terms that the scheduler can plan with."""
-
-from typing import Literal
+"""What a block keeps between steps on one rank, in terms that the pool can be laid out from."""
 
 from msgspec import Struct
 
-CacheKind = Literal["full", "window"]
+
+class KvSpec(Struct, frozen=True):
+    """A key and a value for each position and head. A latent is one head."""
+
+    heads: int
+    dims: tuple[int, int]  # Of a key and of a value.
+    itemsize: int
+    window: int | None = None  # Only so many of the latest positions are read.
+
+    @property
+    def token_bytes(self) -> int:
+        return self.heads * sum(self.dims) * self.itemsize
 
 
-class CacheSpec(Struct, frozen=True):
-    """One block's cache on one rank.
+class StatePart(Struct, frozen=True):
+    """Equal *pieces*, such as one for each head. Each is contiguous, but they lie anywhere in the pool."""
 
-    The kind says how long an entry is needed, not what it holds: a latent is a "full" cache of fewer bytes.
-    """
-
-    kind: CacheKind
-    token_bytes: int
-    window: int | None = None  # How many of the latest tokens a "window" cache reads.
-
-    def __post_init__(self) -> None:
-        if (self.kind == "window") != (self.window is not None):
-            raise ValueError(f"window={self.window} does not suit kind={self.kind!r}")
+    count: int
+    nbytes: int  # Of one.
+    snapshot: bool  # It is of the checkpoint, from which a sequence can resume. The rest is the ring.
 
 
-def attention_cache(token_bytes: int, window: int | None = None) -> CacheSpec:
-    return CacheSpec("full" if window is None else "window", token_bytes, window)
+class StateSpec(Struct, frozen=True):
+    """A recurrent state, whose size does not depend on the context."""
+
+    parts: tuple[StatePart, ...]
+
+
+CacheSpec = KvSpec | StateSpec
+PAGE_TOKENS = 16
+
+
+def checkpoint_of(length: int) -> int:
+    """Where a recurrent checkpoint stands once so many positions are final. The last can still be taken back."""
+    return (length - 1) // PAGE_TOKENS * PAGE_TOKENS

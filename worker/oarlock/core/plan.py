@@ -9,11 +9,13 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from oarlock.core.arithmetic import ceil_div
+from oarlock.core.cache import PAGE_TOKENS as PAGE_TOKENS
+from oarlock.core.layout import PoolLayout
 from oarlock.core.requests import Sampling
 
-PAGE_TOKENS = 16
 STEPS_IN_FLIGHT = 2
 NO_ADAPTER = -1
+STATE_TABLE = -1  # As a grant's table: the pages of a recurrent state.
 CONTINUE = -1  # As a segment's start: go on from the slot's length on the device.
 MAX_VERIFY_SEGMENTS = 16  # The most that a verify step has.
 LONGEST_MATCH = 16  # Lookup compares no more of a slot's latest tokens.
@@ -32,13 +34,30 @@ class Admission(Struct, frozen=True, array_like=True):
     adapter: int = NO_ADAPTER  # A slot of the adapter pool.
     long_rope: bool = False  # Every position of this slot uses the long frequencies.
     constrained: bool = False  # Its tokens are drawn under masks.
+    origin: int = 0  # Where its first segment starts.
 
 
 class PageGrant(Struct, frozen=True, array_like=True):
-    """Sets a slot's page table from entry `index` on."""
+    """Sets one of a slot's page tables from entry `index` on."""
 
     slot: int
     index: int
+    pages: list[int]
+    table: int = 0
+
+
+class Restore(Struct, frozen=True, array_like=True):
+    """Copies a snapshot's pages over a new slot's checkpoint."""
+
+    sources: list[int]
+    targets: list[int]
+
+
+class Snapshot(Struct, frozen=True, array_like=True):
+    """The slot's segment also writes its recurrent state before `position` to `pages`."""
+
+    slot: int
+    position: int
     pages: list[int]
 
 
@@ -82,6 +101,8 @@ class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
     adapter_loads: list[AdapterLoad] = []
     verify: VerifyStep | None = None
     rewinds: list[Rewind] = []
+    restores: list[Restore] = []  # In order: a snapshot may be evicted for a later slot's checkpoint.
+    snapshots: list[Snapshot] = []
 
 
 def mask_words(token_limit: int) -> int:
@@ -104,3 +125,4 @@ class StepLimits(Struct, frozen=True):
     tokens: int  # In a step; at least `slots`.
     logits: int  # In a step; at least `slots`.
     max_context: int
+    layout: PoolLayout = PoolLayout()

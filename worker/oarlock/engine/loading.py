@@ -11,9 +11,8 @@ from msgspec.structs import replace
 from oarlock.comm.collectives import Collectives
 from oarlock.core.errors import StartupError
 from oarlock.core.messages import Progress, Ready
-from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import RankConfig, Settings
-from oarlock.engine.memory import pool_pages, spare_bytes, step_limits, wants_self_draft
+from oarlock.engine.memory import longest_context, pool_pages, spare_bytes, step_limits, wants_self_draft
 from oarlock.engine.peers import connect_peers
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda.backend import check_supported, cuda_backend
@@ -38,10 +37,10 @@ def make_context(
     device: torch.device,
     collectives: Collectives,
     launcher: Launcher | None,
-    state: DeviceState | None = None,
+    state: DeviceState,
 ) -> RankContext:
     """With a launcher the back end is CUDA, and without one plain torch."""
-    state, buffers = state or DeviceState(step_limits(settings, spec), device), Buffers(device)
+    buffers = Buffers(device)
     if launcher is None:
         return RankContext(settings, reference_backend(state), buffers, collectives)
     check_supported(spec, settings.fp8_kv)
@@ -59,19 +58,22 @@ def load_decoders(
 ) -> tuple[Decoder, Decoder | None]:
     """The model, and any draft model. The two share the device's state. Give `spec` if it is already read."""
 
-    def load(stage: str, settings: Settings, folder: Path, spec: ModelSpec, state: DeviceState | None) -> Decoder:
+    def load(stage: str, settings: Settings, folder: Path, spec: ModelSpec) -> Decoder:
         if launcher:  # A draft may be saved in the other 16-bit type.
             spec = dataclasses.replace(spec, dtype="float16" if launcher.dtype == torch.float16 else "bfloat16")
         context = make_context(settings, spec, device, collectives, launcher, state)
         with closing(open_source(folder, spec, device, settings.random_weights)) as source:
             return build_decoder(context, spec, source, lambda done: report(Progress(stage, done, len(spec.layers))))
 
-    decoder = load("weights", settings, folder, spec or read_spec(folder), None)
-    if not settings.draft or settings.speculation == "off":
+    spec = spec or read_spec(folder)
+    drafts = [read_spec(Path(settings.draft))] if settings.draft and settings.speculation != "off" else []
+    itemsize = (launcher.dtype if launcher else ReferenceOps.dtype).itemsize
+    state = DeviceState(step_limits(settings, [spec, *drafts], itemsize), device)
+    decoder = load("weights", settings, folder, spec)
+    if not (settings.draft and drafts):
         return decoder, None
     plain = replace(settings, lora=(), lora_folder=None, decode_weights=None)
-    draft_folder = Path(settings.draft)
-    return decoder, load("draft", plain, draft_folder, read_spec(draft_folder), decoder.context.backend.state)
+    return decoder, load("draft", plain, Path(settings.draft), drafts[0])
 
 
 def add_self_draft(decoder: Decoder, spare: int) -> None:
@@ -103,7 +105,7 @@ def load_model(
 
 def make_cache(decoder: Decoder, pages: int) -> CacheManager:
     """The scheduler's side of the KV cache."""
-    return CacheManager(groups_for(decoder.kv_cache.specs), pages, decoder.context.settings.prefix_cache)
+    return CacheManager(groups_for(decoder.kv_cache.layout), pages, decoder.context.settings.prefix_cache)
 
 
 def start_runner(
@@ -114,10 +116,9 @@ def start_runner(
     decoders = [decoder, draft] if draft else [decoder]
     weight_bytes = sum(each.weight_bytes for each in decoders)
     all_step_bytes = sum(collectives.exchange(decoder.step_bytes))
-    token_bytes = sum(each.kv_cache.token_bytes for each in decoders)
-    pages = min(collectives.exchange(pool_pages(settings, limits, token_bytes, spare_bytes(settings, device))))
+    pages = min(collectives.exchange(pool_pages(settings, limits, spare_bytes(settings, device))))
     bytes_before_kv = torch.cuda.memory_reserved(device) if device.type == "cuda" else weight_bytes
-    kv_tokens = pages * PAGE_TOKENS
+    kv_tokens = longest_context(limits, pages)
     if kv_tokens < (settings.max_context or 1):
         raise StartupError(
             f"the KV pool has room for {kv_tokens} tokens after {weight_bytes / 1e9:.1f} GB of weights; "

@@ -1,22 +1,31 @@
 """How large a step may be, and how much memory is left for the KV pool."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
+
 import torch
 
-from oarlock.core.arithmetic import ceil_div
+from oarlock.core.layout import lay_out
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.core.settings import Settings
+from oarlock.models.sharding import Shard
 from oarlock.models.spec import ModelSpec
 
 _SCORED_TOKENS = 256  # A step has room for this many rows of logits, however few streams are allowed.
 GPU_RESERVE_BYTES = 1 << 30  # For the CUDA context, graphs, and the libraries' own scratch.
 _CPU_POOL_BYTES = 2 << 30
+_LONGEST_CONTEXT = 1 << 31
 _DRAFT_SHARE = 0.6  # Of a step's bytes: a draft that reads more saves too little.
 
 
-def step_limits(settings: Settings, spec: ModelSpec) -> StepLimits:
+def step_limits(settings: Settings, specs: Sequence[ModelSpec], itemsize: int) -> StepLimits:
+    """For a model and any draft model, whose activations have `itemsize` bytes."""
     tokens = max(settings.step_tokens, settings.max_streams)
     logits = max(settings.max_streams, min(tokens, _SCORED_TOKENS))
-    return StepLimits(settings.max_streams, tokens, logits, settings.max_context or spec.max_context)
+    max_context, itemsize = settings.max_context or specs[0].max_context, 1 if settings.fp8_kv else itemsize
+    shards = [Shard(rank, settings.gpus) for rank in range(settings.gpus)]
+    caches = [[cache for spec in specs for cache in spec.caches(shard, itemsize).values()] for shard in shards]
+    return StepLimits(settings.max_streams, tokens, logits, max_context, lay_out(caches, max_context))
 
 
 def spare_bytes(settings: Settings, device: torch.device) -> int:
@@ -31,12 +40,19 @@ def spare_bytes(settings: Settings, device: torch.device) -> int:
     return min(allowed, free // sharing) - GPU_RESERVE_BYTES
 
 
-def pool_pages(settings: Settings, limits: StepLimits, token_bytes: int, spare: int) -> int:
-    if settings.kv_tokens is not None:
-        return ceil_div(settings.kv_tokens, PAGE_TOKENS)
+def pool_pages(settings: Settings, limits: StepLimits, spare: int) -> int:
+    layout = limits.layout
+    if settings.kv_tokens is not None:  # For every layer, whatever its window.
+        return layout.sequence_pages(settings.kv_tokens, settings.kv_tokens)
     # Twice what every stream could fill leaves the prefix cache as much again.
-    useful = 2 * limits.slots * ceil_div(limits.max_context, PAGE_TOKENS)
-    return max(0, min(useful, spare // (token_bytes * PAGE_TOKENS)))
+    useful = 2 * limits.slots * layout.sequence_pages(limits.max_context, limits.max_context)
+    return max(0, min(useful, spare // layout.page_bytes, layout.most_pages))
+
+
+def longest_context(limits: StepLimits, pages: int) -> int:
+    """That one sequence could have, in a pool of its own. Where every layer has a window, it may be any."""
+    lengths = range(PAGE_TOKENS, _LONGEST_CONTEXT, PAGE_TOKENS)
+    return PAGE_TOKENS * bisect_right(lengths, pages, key=lambda each: limits.layout.sequence_pages(each, each))
 
 
 def wants_self_draft(settings: Settings, draft_bytes: int, draft_share: float, token_bytes: int, spare: int) -> bool:

@@ -12,7 +12,6 @@ from oarlock.comm.channel import Channel, ChannelClosed, Listener
 from oarlock.comm.collectives import Collectives
 from oarlock.core.errors import StartupError
 from oarlock.core.messages import Progress, ToReplica
-from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import RankConfig
 from oarlock.engine.control import Control
 from oarlock.engine.grammar.manager import GrammarManager
@@ -71,7 +70,7 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
     limits = replace(decoder.context.backend.state.limits, max_context=ready.max_context)
     scheduler = Scheduler(
         limits,
-        make_cache(decoder, ready.kv_tokens // PAGE_TOKENS),
+        make_cache(decoder, runner.pages),
         _context_per_token(decoder.spec),
         config.settings.adapter_slots,
         decoder.spec.long_rope_after,

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from oarlock.core.cache import PAGE_TOKENS
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.block import Activation
 from oarlock.models.sharding import HeadShard
@@ -227,7 +228,57 @@ class Qkv(NamedTuple):
 
 
 class KvPages(NamedTuple):
-    """Each is [kv_heads, pool tokens, dim], so that a run of consecutive pages is a slice."""
+    """One layer's. Position r of a head's page is row `head * head_rows + page * page_rows + r`."""
 
-    keys: Tensor
+    keys: Tensor  # [kv_heads, pages, PAGE_TOKENS, dim], as are the values. The first two strides are whole rows.
     values: Tensor
+    table: Tensor  # int32 [slots + 1, width]. A token's KV index counts positions through all of it.
+
+    @property
+    def head_rows(self) -> int:
+        return self.keys.stride(0) // self.keys.shape[3]
+
+    @property
+    def page_rows(self) -> int:
+        return self.keys.stride(1) // self.keys.shape[3]
+
+    @property
+    def key_rows(self) -> Tensor:
+        return _as_rows(self.keys)
+
+    @property
+    def value_rows(self) -> Tensor:
+        return _as_rows(self.values)
+
+    def places(self, kv_indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Their pages, and where in those they are."""
+        return self.table.flatten()[kv_indices // PAGE_TOKENS], kv_indices % PAGE_TOKENS
+
+
+def _as_rows(part: Tensor) -> Tensor:
+    """[rows, dim], with whatever lies between the layer's own."""
+    heads, pages, _, dim = part.shape
+    rows = ((heads - 1) * part.stride(0) + (pages - 1) * part.stride(1)) // dim + PAGE_TOKENS
+    return part.as_strided((rows, dim), (dim, 1))
+
+
+class StatePieces(NamedTuple):
+    """One part of one layer's recurrent state, for every slot."""
+
+    pool: Tensor  # uint8 [pages, page bytes]
+    table: Tensor  # int32 [slots, pages], with any row stride
+    snapshot_column: int  # The pages for a slot's next snapshot are so much further along its row.
+    first: int  # The pages begin with so many pieces of other layers.
+    piece_bytes: int
+
+    def piece(self, slot: int, index: int, snapshot: bool = False) -> Tensor:
+        column, within = divmod(self.first + index, self.pool.shape[1] // self.piece_bytes)
+        page = int(self.table[slot, column + snapshot * self.snapshot_column])
+        return self.pool[page, within * self.piece_bytes : (within + 1) * self.piece_bytes]
+
+
+def state_argument(pieces: StatePieces) -> dict[str, Tensor | int]:
+    """The struct of csrc/common/state.cuh."""
+    page_bytes = pieces.pool.shape[1]
+    derived = {"table_stride": pieces.table.stride(0), "per_page": page_bytes // pieces.piece_bytes}
+    return pieces._asdict() | derived | {"page_bytes": page_bytes}

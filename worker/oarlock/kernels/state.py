@@ -12,7 +12,7 @@ from torch import Tensor
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS
-from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS
+from oarlock.kernels.limits import BATCH_INVARIANT_TOKENS, MAX_VERIFY_TOKENS
 
 SLOT = np.dtype(
     [("seed", "u8")]
@@ -26,6 +26,7 @@ RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", [("logprob", "f4"), 
 SEGMENT_WORDS = 7  # slot, start, count, logits, first token, first row of logits, draft tokens
 TOKEN_WORDS = 8
 ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER, ENDS_SEGMENT, IS_ALTERNATE = range(TOKEN_WORDS)
+SPARE_PAGES = MAX_VERIFY_TOKENS // PAGE_TOKENS  # Of each page table, for alternates.
 ALTERNATES = 8  # A slot keeps those of so many consecutive positions.
 
 
@@ -39,15 +40,25 @@ def _field(shape: Callable[[StepLimits], tuple[int, ...]] = lambda _: (1,), dtyp
     return _Field(shape, dtype)
 
 
+def _table_width(limits: StepLimits) -> int:
+    return max(ceil_div(limits.max_context, PAGE_TOKENS), SPARE_PAGES)
+
+
 class DeviceState:
     """All of it is 32-bit words of one tensor, so that the host sets any part with one scatter."""
 
     # Of each slot.
     history: Tensor = _field(lambda most: (most.slots, most.max_context + 1))  # Its tokens.
-    page_table: Tensor = _field(lambda most: (most.slots, ceil_div(most.max_context, PAGE_TOKENS)))
+    # The last row of each has the spare pages.
+    page_tables: Tensor = _field(lambda most: (len(most.layout.windows), most.slots + 1, _table_width(most)))
     lengths: Tensor = _field(lambda most: (most.slots,))  # How many of its tokens have been computed.
     slots: Tensor = _field(lambda most: (most.slots, SLOT.itemsize // 4))
     biases: Tensor = _field(lambda most: (most.slots, MAX_LOGIT_BIAS * BIAS.itemsize // 4))
+
+    # For recurrent layers. The table has a running state's pages, and then those for its next snapshot.
+    state_table: Tensor = _field(lambda most: (most.slots, most.layout.state_pages + most.layout.snapshot_pages))
+    origins: Tensor = _field(lambda most: (most.slots,))  # A segment from here finds an empty ring, and at 0 no state.
+    snapshot_at: Tensor = _field(lambda most: (most.slots,))  # A segment with this position writes a snapshot.
 
     # For speculation. csrc/speculation/rejection.cuh explains the floats.
     alternates: Tensor = _field(lambda most: (most.slots, ALTERNATES))
@@ -55,7 +66,7 @@ class DeviceState:
     log_errors: Tensor = _field(lambda most: (most.slots,), torch.float32)  # They outlast requests.
     confidence_floor: Tensor = _field(dtype=torch.float32)  # Of this verify step.
     drafted: Tensor = _field()  # How many draft tokens each segment has so far.
-    spare_rows: Tensor = _field()  # Where the KV pool's rows for alternates begin.
+    spare_rows: Tensor = _field()  # The first KV index for alternates, or -1 if there may be none.
 
     # Of the step. begin_step makes the tokens from the segments.
     segment_count: Tensor = _field()
@@ -68,6 +79,7 @@ class DeviceState:
         fields = {name: field for name, field in vars(DeviceState).items() if isinstance(field, _Field)}
         sizes = [round_up(math.prod(field.shape(limits)), 4) for field in fields.values()]
         self.limits = limits
+        self.table_width = _table_width(limits)
         self.words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
         for (name, field), part in zip(fields.items(), self.words.split(sizes), strict=True):
             shape = field.shape(limits)

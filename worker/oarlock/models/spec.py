@@ -71,6 +71,7 @@ class ModelSpec:
         costs = [block.cost(self.hidden) for block in self.all_blocks]
         return Cost(sum(cost.token_macs for cost in costs), sum(cost.context_macs for cost in costs))
 
-    def caches(self, shard: Shard, itemsize: int) -> list[CacheSpec]:
-        """One for each block that has its own."""
-        return [cache for block in self.all_blocks if (cache := block.cache(shard, itemsize)) is not None]
+    def caches(self, shard: Shard, itemsize: int) -> dict[int, CacheSpec]:
+        """By layer, for those that have their own."""
+        caches = ((index, block.cache(shard, itemsize)) for index, layer in enumerate(self.layers) for block in layer)
+        return {index: cache for index, cache in caches if cache is not None}

@@ -46,9 +46,9 @@ class _Download:
 class Runner:
     def __init__(self, decoder: Decoder, pages: int, token_limit: int, draft: Decoder | None = None) -> None:
         context, buffers = decoder.context, decoder.context.buffers
-        decoder.kv_cache.allocate(pages)
-        if draft:
-            draft.kv_cache.allocate(pages, zeroed=True)  # It may lack a position, which must not be NaN.
+        decoder.kv_cache.allocate(pages, draft.kv_cache if draft else None)
+        self._recurrent = context.limits.layout.state_pages > 0
+        self.pages = pages
         self._decoder = decoder
         self._state = context.backend.state
         self._uploads = Uploads(self._state.words, buffers)
@@ -131,6 +131,10 @@ class Runner:
             self._slots.admit(admission)
         if plan.grants:
             self._slots.grant(plan.grants)
+        if self._recurrent and (plan.admissions or plan.snapshots):
+            self._slots.mark_states(plan)
+            for restore in plan.restores:
+                self._decoder.kv_cache.copy_pages(restore.sources, restore.targets)
         for rewind in plan.rewinds:
             self._slots.rewind(rewind)
         # In steady decoding the segments repeat, and the device already has them.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from oarlock.core.plan import NO_ADAPTER, Admission, PageGrant, Rewind
+from oarlock.core.plan import NO_ADAPTER, STATE_TABLE, Admission, PageGrant, Rewind, StepPlan
 from oarlock.core.requests import GREEDY_BELOW
 from oarlock.kernels.state import BIAS, SLOT, DeviceState
 from oarlock.runner.uploads import Uploads
@@ -56,11 +56,25 @@ class Slots:
         self._uploads.put(self._state.lengths, rewind.slot, rewind.length)
 
     def grant(self, grants: Sequence[PageGrant]) -> None:
-        stride = self._state.page_table.stride(0)
+        tables, states = self._state.page_tables, self._state.state_table
+        table_stride, slot_stride, _ = tables.stride()
         offsets: list[int] = []
         pages: list[int] = []
         for grant in grants:
-            first = grant.slot * stride + grant.index
+            if grant.table == STATE_TABLE:
+                self._uploads.put(states, grant.slot * states.stride(0) + grant.index, grant.pages)
+                continue
+            first = grant.table * table_stride + grant.slot * slot_stride + grant.index
             offsets += range(first, first + len(grant.pages))
             pages += grant.pages
-        self._uploads.put_at(self._state.page_table, offsets, pages)
+        self._uploads.put_at(tables, offsets, pages)
+
+    def mark_states(self, plan: StepPlan) -> None:
+        """Tells recurrent layers where new slots begin, and where to write snapshots."""
+        state, uploads = self._state, self._uploads
+        origins = {each.slot: each.origin for each in plan.admissions}
+        uploads.put_at(state.origins, origins.keys(), origins.values())
+        positions = dict.fromkeys(origins, -1) | {each.slot: each.position for each in plan.snapshots}
+        uploads.put_at(state.snapshot_at, positions.keys(), positions.values())
+        column = state.limits.layout.state_pages
+        self.grant([PageGrant(each.slot, column, each.pages, STATE_TABLE) for each in plan.snapshots])

@@ -31,7 +31,11 @@ class CudaSpeculation:
 
     def bind_kv_cache(self, pool: Sequence[KvPages]) -> None:
         self._parts = self._parts.new_tensor(
-            [(part.data_ptr(), len(part), part[0].nbytes, part[0, 0].nbytes) for pages in pool for part in pages]
+            [
+                (part.data_ptr(), table.data_ptr(), len(part), *(part.itemsize * each for each in part.stride()[:3]))
+                for keys, values, table in pool
+                for part in (keys, values)
+            ]
         )
 
     def ngram_lookup(self) -> None:

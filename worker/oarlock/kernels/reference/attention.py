@@ -18,9 +18,8 @@ def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], gain, eps)
 
 
-def pool_indices(state: DeviceState, slot: int, positions: Tensor) -> Tensor:
-    pages: Tensor = state.page_table[slot, positions // PAGE_TOKENS]
-    return pages * PAGE_TOKENS + positions % PAGE_TOKENS
+def kv_indices(state: DeviceState, slot: int, positions: Tensor) -> Tensor:
+    return slot * state.table_width * PAGE_TOKENS + positions
 
 
 def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tensor) -> None:
@@ -39,8 +38,9 @@ def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tens
         keys = _norm_and_rotate(keys, heads.key_gain, squares[1], heads, angles)
         values = qkv.values[real].unflatten(1, (-1, spec.value_dim))
         values = rms_norm(values, None, heads.eps) if spec.value_norm else values
-        for part, new in zip(pages, (keys / heads.kv_scales[0], values / heads.kv_scales[1]), strict=True):
-            part[:, tokens[:, KV_INDEX]] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
+        page, row = pages.places(tokens[:, KV_INDEX])
+        for part, new in zip(pages[:2], (keys / heads.kv_scales[0], values / heads.kv_scales[1]), strict=True):
+            part[:, page, row] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
 
     end = 0
     for (_, is_alternate), segment in groupby(tokens[:, [SLOT_INDEX, IS_ALTERNATE]].tolist()):
@@ -68,9 +68,10 @@ def _attend_segment(state: DeviceState, queries: Tensor, tokens: Tensor, heads: 
     spec, shard, end = heads.spec, heads.shard, int(positions[-1]) + 1
     window = spec.window or end
     seen = torch.arange(max(0, int(positions[0]) + 1 - window), end)
-    indices = pool_indices(state, int(tokens[0, SLOT_INDEX]), seen)
+    indices = kv_indices(state, int(tokens[0, SLOT_INDEX]), seen)
     indices[-1] = tokens[-1, KV_INDEX]  # An alternate's is not in its page.
-    keys, values = (part.index_select(1, indices).float() for part in pages)
+    page, row = pages.places(indices)
+    keys, values = (part[:, page, row].float() for part in pages[:2])
     # Heads that other ranks hold are filled in with zeros, so that every KV head has a whole group.
     missing = (0, 0, shard.skew, len(keys) * shard.group - shard.skew - len(shard.queries))
     grouped = functional.pad(queries, missing).unflatten(1, (-1, shard.group))

@@ -56,8 +56,10 @@ def _accept(state: DeviceState, pool: Sequence[KvPages]) -> None:
             if token[IS_ALTERNATE] and token[POSITION] == start + accepted + 1 and token[ID] == drawn[accepted]:
                 accepted += 1
                 state.history[slot, start + accepted], results[accepted] = token[ID], results[index]
-                for part in (part for pages in pool for part in pages):
-                    part[:, tokens[accepted][KV_INDEX]] = part[:, token[KV_INDEX]]
+                for pages in pool:
+                    page, row = pages.places(torch.tensor([tokens[accepted][KV_INDEX], token[KV_INDEX]]))
+                    for part in pages[:2]:
+                        part[:, page[0], row[0]] = part[:, page[1], row[1]]
                 break
         state.history[slot, start + accepted + 1] = results[accepted, 0].clamp(min=0)
         results[accepted + 1 : made + 1, 0] = REJECTED

@@ -4,7 +4,7 @@ import torch
 
 from oarlock.core.plan import NO_ADAPTER
 from oarlock.kernels.reference import rejection
-from oarlock.kernels.reference.attention import pool_indices
+from oarlock.kernels.reference.attention import kv_indices
 from oarlock.kernels.state import (
     ALTERNATES,
     SLOT,
@@ -31,7 +31,7 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
             start, first_token, first_logits = start + drafted + 1 - count, index * count, (index + 1) * count - 1
         elif shape.purpose is Purpose.VERIFY and drafted:
             drafts = min(drafts, drafted)
-            count = logits = min(count, 1 + 2 * drafts)
+            count = logits = min(count, 1 + (1 if state.spare_rows < 0 else 2) * drafts)
         offsets = torch.arange(count)
         is_alternate = offsets > (drafts if shape.purpose is Purpose.VERIFY else count)
         positions, settings = start + offsets, state.slots[slot].numpy().view(SLOT)[0]
@@ -42,7 +42,7 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
             state.alternates[slot, positions % ALTERNATES].where(is_alternate, state.history[slot, positions]),
             slot,
             positions,
-            (state.spare_rows + first_token + offsets).where(is_alternate, pool_indices(state, slot, positions)),
+            (state.spare_rows + first_token + offsets).where(is_alternate, kv_indices(state, slot, positions)),
             positions + int(settings["angle_offset"]),
             int(settings["adapter"]),
             (offsets == count - 1) & shape.prefill,

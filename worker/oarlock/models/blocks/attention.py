@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from oarlock.core.cache import CacheSpec, attention_cache
+from oarlock.core.cache import CacheSpec, KvSpec
 from oarlock.core.errors import StartupError
 from oarlock.models.blocks.block import BlockSpec, Cost
 from oarlock.models.rope import RopeSpec
@@ -73,4 +73,4 @@ class AttentionSpec(BlockSpec):
     def cache(self, shard: Shard, itemsize: int) -> CacheSpec | None:
         if self.kv_layer is not None:
             return None
-        return attention_cache(len(self.heads(shard).kv) * (self.key_dim + self.value_dim) * itemsize, self.window)
+        return KvSpec(len(self.heads(shard).kv), (self.key_dim, self.value_dim), itemsize, self.window)

@@ -23,8 +23,6 @@ class Attention:
         self._heads = Heads(spec, spec.heads(context.shard), angles, loader.model.norm_eps, q_gain, k_gain)
         self._kv_cache = loader.kv_cache
         self._kv_layer = loader.layer if spec.kv_layer is None else spec.kv_layer
-        if spec.kv_layer is None:
-            self._kv_cache.add_layer(loader.layer, self._heads)
         context.reserve(Region.MIXED, self._width)
         context.ops.reserve_attention(self._heads)
 

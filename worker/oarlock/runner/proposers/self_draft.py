@@ -23,7 +23,9 @@ class SelfDraft(Proposer):
         ]
         self._sizes = sorted({shape.tokens for shape in shapes})
         # To stop early the device itself loops over the passes, and a graph's loop cannot hold NCCL's nodes.
-        self.profile = replace(DRAFT, stops_early=context.shard.ranks == 1)
+        self.profile = replace(
+            DRAFT, alternates=not context.limits.layout.state_pages, stops_early=context.shard.ranks == 1
+        )
         self.work = {shape: partial(decoder.step, shape, token_limit) for shape in shapes}
         if self.profile.stops_early:
             loop = context.backend.speculation.draft_loop

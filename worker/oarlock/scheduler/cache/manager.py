@@ -1,24 +1,24 @@
 """The scheduler's one view of every cache group. A sequence gets room in all of them, or in none."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
-from oarlock.core.cache import CacheKind, CacheSpec
+from oarlock.core.layout import PoolLayout
 from oarlock.core.plan import PAGE_TOKENS, StepPlan
 from oarlock.scheduler.cache.groups.base import NO_HIT, CacheGroup, Hit
 from oarlock.scheduler.cache.groups.full import FullGroup
+from oarlock.scheduler.cache.groups.recurrent import RecurrentGroup
 from oarlock.scheduler.cache.pages import PagePool
 from oarlock.scheduler.cache.prefixes import prefix_digests
 from oarlock.scheduler.sequence import Sequence
 
 GroupFactory = Callable[[PagePool], CacheGroup]
 
-# A window keeps every position, since the device has one page table for all blocks.
-_GROUP_OF: dict[CacheKind, GroupFactory] = {"full": FullGroup, "window": FullGroup}
 
-
-def groups_for(specs: Iterable[CacheSpec]) -> list[GroupFactory]:
-    """The groups that hold these blocks' caches."""
-    return list(dict.fromkeys(_GROUP_OF[spec.kind] for spec in specs))
+def groups_for(layout: PoolLayout) -> list[GroupFactory]:
+    """The groups that hold a model's caches. A window keeps every position."""
+    groups: list[GroupFactory] = [partial(FullGroup, table=table) for table in range(len(layout.windows))]
+    return groups + [partial(RecurrentGroup, state_pages=layout.state_pages)] * bool(layout.state_pages)
 
 
 class CacheManager:

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-from torch import Tensor
-
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import Heads, KvPages, Qkv
@@ -27,12 +25,11 @@ def head_defines(heads: Heads, pages: KvPages) -> dict[str, int]:
     }
 
 
-def page_arguments(launcher: Launcher, pages: KvPages, page_table: Tensor) -> dict[str, Any]:
+def page_arguments(launcher: Launcher, pages: KvPages) -> dict[str, Any]:
     return {
-        "keys": launcher.tma_matrix(pages.keys, PAGE_TOKENS),
-        "values": launcher.tma_matrix(pages.values, PAGE_TOKENS),
-        "page_table": page_table,
-        "page_stride": page_table.stride(0),
+        "keys": launcher.tma_matrix(pages.key_rows, PAGE_TOKENS),
+        "values": launcher.tma_matrix(pages.value_rows, PAGE_TOKENS),
+        "page_stride": pages.table.stride(0),
     }
 
 
@@ -45,6 +42,7 @@ def heads_argument(qkv: Qkv, heads: Heads, pages: KvPages) -> dict[str, Any]:
         "values": qkv.values,
         "key_pages": pages.keys,
         "value_pages": pages.values,
+        "page_table": pages.table,
         "query_gain": heads.query_gain,
         "key_gain": heads.key_gain,
         "angles": heads.angles,
@@ -58,7 +56,8 @@ def heads_argument(qkv: Qkv, heads: Heads, pages: KvPages) -> dict[str, Any]:
         "group": shard.group,
         "skew": shard.skew,
         "window": window(heads),
-        "pool_tokens": pages.keys.shape[1],
+        "head_rows": pages.head_rows,
+        "page_rows": pages.page_rows,
         "pairing_dim": spec.rope.pairing_dim,
         "norm_values": spec.value_norm,
         "eps": heads.eps,

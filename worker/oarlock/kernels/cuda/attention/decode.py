@@ -34,7 +34,6 @@ class DecodeAttention:
         qkv: Qkv,
         heads: Heads,
         pages: KvPages,
-        page_table: Tensor,
         shape: StepShape,
         inverse_perm: Tensor | None,
         out: Tensor,
@@ -57,7 +56,7 @@ class DecodeAttention:
             counters=self._buffers.view(Region.COUNTERS, torch.int32, most_splits, _packs(heads)),
             inverse_perm=inverse_perm,
             out=out,
-            **page_arguments(self._launcher, pages, page_table),
+            **page_arguments(self._launcher, pages),
         )
 
     def _split_rule(self, heads: Heads) -> SplitRule:

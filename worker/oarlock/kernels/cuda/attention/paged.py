@@ -32,7 +32,7 @@ class PagedAttention:
         if not shape.decoding:  # Otherwise decode attention does it.
             prepare_qkv(self._launcher, qkv, heads, pages, state.tokens[: shape.tokens])
         inverse_perm = inverse_perm if shape.tokens <= BATCH_INVARIANT_TOKENS else None
-        self._decode.attend(qkv, heads, pages, state.page_table, shape, inverse_perm, out)
+        self._decode.attend(qkv, heads, pages, shape, inverse_perm, out)
         if shape.prefill:
-            self._prefill.attend(qkv, heads, pages, state.page_table, out)
+            self._prefill.attend(qkv, heads, pages, out)
         return Activations(out, ordered=inverse_perm is not None)

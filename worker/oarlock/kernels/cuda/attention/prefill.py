@@ -13,7 +13,7 @@ class PrefillAttention:
         self._launcher = launcher
         self._schedule = schedule
 
-    def attend(self, qkv: Qkv, heads: Heads, pages: KvPages, page_table: Tensor, out: Tensor) -> None:
+    def attend(self, qkv: Qkv, heads: Heads, pages: KvPages, out: Tensor) -> None:
         launcher, gpu, defines = self._launcher, self._launcher.gpu, head_defines(heads, pages)
         query_bytes, two_stages = 32 * (heads.spec.key_dim + 24), 33 << 10
         warps = 8 if 8 * query_bytes + two_stages <= gpu.shared_bytes else 4
@@ -25,10 +25,10 @@ class PrefillAttention:
             32 * (warps + (4 if defines["FP8_KV"] else 1)),
             shared_bytes=gpu.shared_bytes,
             heads=heads_argument(qkv, heads, pages),
-            key_runs=launcher.tma_matrix(pages.keys, 64),
-            value_runs=launcher.tma_matrix(pages.values, 64),
+            key_runs=launcher.tma_matrix(pages.key_rows, 64),
+            value_runs=launcher.tma_matrix(pages.value_rows, 64),
             tiles=tiles,
             tile_count=tile_count,
             out=out,
-            **page_arguments(launcher, pages, page_table),
+            **page_arguments(launcher, pages),
         )

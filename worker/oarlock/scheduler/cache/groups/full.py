@@ -9,8 +9,9 @@ _GROWTH_PAGES = 64  # At most this many are left free after a sequence's pages, 
 
 
 class FullGroup(CacheGroup):
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool, table: int = 0) -> None:
         super().__init__(pool)
+        self._table = table
         self._pages: dict[Sequence, list[int]] = {}
 
     def match(self, digests: list[bytes]) -> Hit:
@@ -27,7 +28,7 @@ class FullGroup(CacheGroup):
             pages += hit.pages
             room = min(page_count(sequence.end) - total, _GROWTH_PAGES)
             pages += self.pool.take(total - len(pages), pages[-1] if pages else None, room)
-            plan.grants.append(PageGrant(sequence.slot, granted, pages[granted:]))
+            plan.grants.append(PageGrant(sequence.slot, granted, pages[granted:], self._table))
         return len(pages) * PAGE_TOKENS
 
     def advance(self, sequence: Sequence, computed: int, digests: list[bytes]) -> None:
