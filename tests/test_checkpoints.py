@@ -48,16 +48,19 @@ def check_served(client, model, device):
     assert_logprobs_agree(model, PROMPT[:5] + result.token_ids, result.logprobs, exact=device == "cpu")
 
 
-@pytest.mark.parametrize("name", producer_models())
-def test_a_producers_checkpoint_gives_its_expected_logits(name, target):
-    expected = producer_answers(name)
+def check_expected_logits(folder, expected, target):
     ids, want = expected["input_ids"].tolist(), expected["logits"].log_softmax(-1)
-    rank = LocalRank(producer_checkpoint(name), target, step_tokens=32, max_streams=2).warm_up()
+    rank = LocalRank(folder, target, step_tokens=32, max_streams=2).warm_up()
     assert_close_to(score(rank, ids), want[range(len(ids) - 1), ids[1:]], exact=target is None)
     sampling = [Sampling(temperature=1, seed=length, logprobs=0) for length in range(1, len(ids) + 1)]
     results = rank.run(*(Request(each.seed, ids[: each.seed], 1, each) for each in sampling))
     tokens, logprobs = (torch.tensor(column) for column in zip(*results, strict=True))
     assert_close_to(logprobs, want.gather(1, tokens), exact=target is None)
+
+
+@pytest.mark.parametrize("name", producer_models())
+def test_a_producers_checkpoint_gives_its_expected_logits(name, target):
+    check_expected_logits(producer_checkpoint(name), producer_answers(name), target)
 
 
 @pytest.mark.full

@@ -142,7 +142,7 @@ def test_declared_int4_is_planned_packed(llama_8b, capsys):
     ("changes", "flags", "cause"),
     [
         ({}, ["--gpus=33"], "--gpus 33 exceeds the model's 32 query heads"),
-        ({"model_type": "mixtral"}, [], "mixtral"),
+        ({"model_type": "phimoe"}, [], "phimoe"),
         ({"quantization_config": {"quant_method": "hqq"}}, [], "hqq"),
         ({"head_dim": 1024}, [], "head_dim is 1024"),
         ({"head_dim": 40}, ["--fp8-kv"], "--fp8-kv"),

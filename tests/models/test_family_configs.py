@@ -109,7 +109,7 @@ def test_gemma3_never_computes_in_float16(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        *(("qwen3", {"model_type": other}, other) for other in ("qwen3_moe", "phimoe", "gemma2", "gemma3n", "llama4")),
+        *(("qwen3", {"model_type": other}, other) for other in ("jamba", "phimoe", "gemma2", "gemma3n", "llama4")),
         ("qwen3", {"architectures": ["Qwen3ForTokenClassification"]}, "Qwen3ForTokenClassification"),
         ("qwen3", {"layer_types": [FULL, "linear_attention"]}, "linear_attention"),
         ("qwen3", {"layer_types": [FULL, SLIDING]}, "layer 1 has sliding_attention"),
@@ -121,8 +121,8 @@ def test_gemma3_never_computes_in_float16(tmp_path):
         ("gemma3", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gemma3", {"hidden_activation": "relu"}, "hidden_activation 'relu'"),
         ("gemma3-multimodal", {"text_config": {"model_type": "llama"}}, "text_config: model_type 'llama'"),
-        ("gemma4", {"enable_moe_block": True}, "mixture of experts"),
-        ("gemma4-multimodal", {"text_config": {"enable_moe_block": True}}, "mixture of experts"),
+        ("gemma4", {"enable_moe_block": True}, "needs num_experts"),
+        ("gemma4-unified", {"enable_moe_block": True}, "mixture of experts"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 1}, "layer 2 no like layer"),
         ("gemma4", {"per_layer_config": {"3": {}}}, "'3', which is not a layer"),

@@ -94,7 +94,7 @@ def test_rope_matches_transformers_under_old_and_new_keys(tmp_path, scaling, hea
 @pytest.mark.parametrize(
     ("values", "named"),
     [
-        ({"model_type": "mixtral"}, "mixtral"),
+        ({"model_type": "phimoe"}, "phimoe"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_size": "4096"}, "hidden_size"),
         ({"hidden_size": 4100}, "hidden_size 4100"),

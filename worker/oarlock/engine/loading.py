@@ -79,7 +79,7 @@ def load_decoders(
 def add_self_draft(decoder: Decoder, spare: int) -> None:
     """If every rank has reason and room to."""
     context = decoder.context
-    share = sum(each.draft_bytes or each.matrix.step_bytes for each in decoder.projections) / decoder.step_bytes
+    share = decoder.draft_step_bytes / decoder.step_bytes
     if isinstance(context.ops, ReferenceOps):
         share = 1  # It holds every weight in float32.
     wanted = wants_self_draft(context.settings, decoder.draft_bytes, share, decoder.kv_cache.token_bytes, spare)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from oarlock.kernels.operands import (
     Activations,
+    ExpertCall,
+    Experts,
     Heads,
     KvPages,
     Matmul,
@@ -44,6 +46,8 @@ class Ops(Protocol):
 
     def reserve_attention(self, heads: Heads) -> None: ...
 
+    def reserve_experts(self, experts: Experts, hidden: int) -> None: ...
+
     # In a step.
 
     def begin_step(self, shape: StepShape) -> None:
@@ -66,6 +70,12 @@ class Ops(Protocol):
 
     def matmul_add_norm(self, x: MatmulInput, matmul: Matmul, residual: Tensor, norm: Norm, out: Tensor) -> MatmulInput:
         """A matmul whose result goes through add_norm."""
+
+    def experts(self, call: ExpertCall, out: Tensor) -> None:
+        """Routes each token, and sums its experts in a fixed order."""
+
+    def experts_add_norm(self, call: ExpertCall, residual: Tensor, norm: Norm, out: Tensor) -> MatmulInput:
+        """The same, with the result going through add_norm."""
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
         """out = activation(gate) * up. The inputs are [tokens, vec8s, VEC8], with vec8s equally far apart."""

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Activations, MatmulInput
+from oarlock.kernels.operands import Activations, Experts, MatmulInput
 from oarlock.kernels.state import Purpose, StepShape
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
+from oarlock.models.layers.experts import MixtureOfExperts, NormedExperts
 from oarlock.models.layers.kv_cache import KvCache
 from oarlock.models.layers.layer_inputs import LayerInputs
 from oarlock.models.layers.projection import Projection
@@ -32,15 +33,27 @@ class Decoder:
         return [*first, *(each for block in self.blocks for each in block.projections), self.head.projection]
 
     @property
+    def experts(self) -> list[Experts]:
+        return [block.experts for block in self.blocks if isinstance(block, MixtureOfExperts | NormedExperts)]
+
+    @property
     def weight_bytes(self) -> int:
         matrices = {self.embedding.table, self.layer_inputs.embedding.table if self.layer_inputs else None}
         matrices.update(matrix for each in self.projections for matrix in (each.matrix, each.copy, each.draft))
+        matrices.update(matrix for each in self.experts for matrix in (each.gate_up, each.down))
         return sum(matrix.nbytes for matrix in matrices if matrix)
 
     @property
     def step_bytes(self) -> int:
         """The weights that a decode step of one stream reads."""
-        return sum(each.matmul(StepShape(1, decoding=True)).matrix.step_bytes for each in self.projections)
+        matrices = (each.matmul(StepShape(1, decoding=True)).matrix for each in self.projections)
+        return sum(matrix.step_bytes for matrix in matrices) + sum(each.step_bytes for each in self.experts)
+
+    @property
+    def draft_step_bytes(self) -> int:
+        """The same for a step that drafts from smaller copies. Routed experts have none."""
+        copies = sum(each.draft_bytes or each.matrix.step_bytes for each in self.projections)
+        return copies + sum(each.step_bytes for each in self.experts)
 
     @property
     def draft_bytes(self) -> int:

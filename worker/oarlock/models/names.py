@@ -24,7 +24,11 @@ _KV_CACHE_SCALE = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob|output)_(scal
 
 def module_names(tensor_names: Iterable[str]) -> set[str]:
     """Every module that holds one of the tensors, at any depth."""
-    return {name[:end] for name in tensor_names for end, character in enumerate(name) if character == "."}
+    modules: set[str] = set()
+    for name in tensor_names:
+        while (name := name.rpartition(".")[0]) and name not in modules:
+            modules.add(name)
+    return modules
 
 
 def spellings(module: str) -> list[str]:
@@ -61,7 +65,9 @@ def is_unused(spec: ModelSpec, tensor_name: str) -> bool:
     if _OTHER_MODALITY.match(tensor_name) or ".rotary_emb." in tensor_name or _KV_CACHE_SCALE.search(tensor_name):
         return True
     match = _IN_LAYER.search(tensor_name)
-    if match is None or int(match[1]) >= len(spec.layers):
+    if match is None:
         return False
+    if int(match[1]) >= len(spec.layers):
+        return int(match[1]) < len(spec.layers) + spec.draft_layers
     unused = (module for block in spec.layers[int(match[1])] for module in block.unused_modules())
     return any(match[2].startswith(f"{module}.") for module in unused)

@@ -36,6 +36,7 @@ class ModelSpec:
     norm_offset: float = 0.0  # Added to the weight of every RMSNorm.
     layer_inputs: LayerInputSpec | None = None
     long_rope_after: int | None = None  # A length in tokens.
+    draft_layers: int = 0  # A checkpoint may have so many after the last, which predict further tokens.
 
     @property
     def all_blocks(self) -> list[BlockSpec]:

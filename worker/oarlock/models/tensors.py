@@ -25,8 +25,19 @@ class LinearSpec:
     bias: bool = False
     adaptable: bool = True  # LoRA may apply to it.
     quantized: bool = True  # Quantizers usually narrow it, and so do random weights.
+    router: bool = False  # Rounding it would change choices, so it keeps a stored float32 and gets no smaller copy.
     input_id: int = 0  # Sibling modules with the same id read the same input, and so share an act-order.
     fused: StoredModule | None = None  # Where else a checkpoint may keep it.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs, self.inputs
+
+    @property
+    def part(self) -> tuple[range, range]:
+        """The rank's rows and columns."""
+        rows = range(self.outputs) if self.rows is None else self.rows
+        return rows, range(self.inputs) if self.columns is None else self.columns
 
     def under(self, prefix: str) -> "LinearSpec":
         fused = self.fused and replace(self.fused, name=prefix + self.fused.name)
@@ -44,6 +55,26 @@ class VectorSpec:
     float32: bool = False  # It is never rounded to the model's 16 bits.
     mean: float | None = None  # Of random values: by default 0 for a bias, and else what makes a gain of 1.
     deviation: float = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class StackSpec:
+    """The gated MLPs of one layer's routed experts. A rank holds `part` of the width of each one that is `held`."""
+
+    module: str
+    count: int
+    hidden: int
+    width: int
+    held: range
+    part: range
+    bias: bool = False
+    interleaved: bool = False  # Where a checkpoint fuses gate and up, their rows alternate.
+
+    def linears(self) -> "Linears":
+        """Those of one expert, by their names within it."""
+        gate = LinearSpec("gate_proj", self.width, self.hidden, rows=self.part, bias=self.bias)
+        down = LinearSpec("down_proj", self.hidden, self.width, columns=self.part, bias=self.bias, input_id=1)
+        return {"gate": gate, "up": replace(gate, name="up_proj"), "down": down}
 
 
 # A spec's tensors, by the role under which its layer asks for each.

@@ -12,7 +12,7 @@ from oarlock.models.fields import compile_pattern, parse, unsupported
 from oarlock.models.names import is_embedding, spellings
 from oarlock.models.spec import HEAD
 
-_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "modelopt", "bitsandbytes", "mlx")
+_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "modelopt", "bitsandbytes", "mlx", "mxfp4")
 # Where tools describe their quantization, and the method that each place implies when it names none.
 _CONFIG_KEYS = {"quantization": "mlx", "quantization_config": None, "compression_config": "compressed-tensors"}
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
@@ -44,7 +44,7 @@ class Quantization:
     def _names(self, entry: str, module: str) -> bool:
         if entry.startswith("re:"):
             return compile_pattern(entry.removeprefix("re:"), self.where).match(module) is not None
-        return f".{entry.strip('.')}." in f".{module}." or fnmatchcase(module, entry)
+        return f".{entry.strip('.')}." in f".{module}." or fnmatchcase(f"{module}.", f"{entry}.*")
 
 
 def read_quantization(folder: Path) -> Quantization | None:

@@ -1,5 +1,7 @@
 """Puts the CUDA back end together, and refuses the shapes that its kernels cannot take."""
 
+from typing import Any
+
 from oarlock.core.errors import CheckpointError
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda.ops import CudaOps
@@ -35,4 +37,5 @@ def check_supported(spec: ModelSpec, fp8_kv: bool) -> None:
 
 def cuda_backend(launcher: Launcher, buffers: Buffers, state: DeviceState) -> Backend:
     parts = launcher, buffers, state
-    return Backend(state, CudaOps(*parts), CudaSampler(*parts), CudaSpeculation(*parts), CudaGraphs(launcher))
+    ops: Any = CudaOps(*parts)
+    return Backend(state, ops, CudaSampler(*parts), CudaSpeculation(*parts), CudaGraphs(launcher))

@@ -8,6 +8,8 @@ from oarlock.core.arithmetic import round_up
 from oarlock.kernels.operands import (
     VEC8,
     Activations,
+    ExpertCall,
+    Experts,
     Heads,
     KvPages,
     Matmul,
@@ -20,7 +22,8 @@ from oarlock.kernels.operands import (
 )
 from oarlock.kernels.reference import steps
 from oarlock.kernels.reference.attention import attend, rms_norm
-from oarlock.kernels.state import ADAPTER, ID, DeviceState, StepShape
+from oarlock.kernels.reference.experts import gated, mix_experts
+from oarlock.kernels.state import ADAPTER, ID, SLOT_INDEX, DeviceState, StepShape
 from oarlock.models.blocks.block import Activation
 from oarlock.weights.formats.codes import E4M3_MAX, to_e4m3
 from oarlock.weights.formats.corrected import CorrectedWeight
@@ -48,6 +51,9 @@ class ReferenceOps:
         """Here torch allocates its own scratch."""
 
     def reserve_attention(self, heads: Heads) -> None:
+        """Likewise."""
+
+    def reserve_experts(self, experts: Experts, hidden: int) -> None:
         """Likewise."""
 
     def begin_step(self, shape: StepShape) -> None:
@@ -78,8 +84,15 @@ class ReferenceOps:
         return self.add_norm(residual, ResidualUpdate(self._linear(x, matmul)), norm, out)
 
     def activate(self, gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
-        opened = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
-        out.copy_((opened * up).flatten(1))
+        out.copy_(gated(gate, up, activation).flatten(1))
+
+    def experts(self, call: ExpertCall, out: Tensor) -> None:
+        assert isinstance(call.x, Activations), "this back end defers no norm"
+        out.copy_(mix_experts(call, call.x.values, self._state.tokens[: len(out), SLOT_INDEX] >= 0))
+
+    def experts_add_norm(self, call: ExpertCall, residual: Tensor, norm: Norm, out: Tensor) -> MatmulInput:
+        self.experts(call, delta := torch.empty_like(out))
+        return self.add_norm(residual, ResidualUpdate(delta), norm, out)
 
     def mean_squares(self, queries: Tensor, keys: Tensor, totals: tuple[int, int], out: Tensor) -> None:
         out[:, 0], out[:, 1] = queries.square().sum(1) / totals[0], keys.square().sum(1) / totals[1]

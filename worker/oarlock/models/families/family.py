@@ -8,6 +8,7 @@ from oarlock.core.errors import CheckpointError
 from oarlock.core.settings import Count
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.block import Activation
+from oarlock.models.blocks.experts import ExpertsSpec
 from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.models.fields import Positive, unsupported
 from oarlock.models.rope import RopeKeys, parse_rope, rope_spec
@@ -63,7 +64,7 @@ class Family(Struct, kw_only=True):
         thresholds = {rope.original_max_position_embeddings for rope in ropes if rope.switches}
         if len(thresholds) > 1:
             raise CheckpointError(f"{where}: longrope needs one original_max_position_embeddings for all layers")
-        return ModelSpec(
+        spec = ModelSpec(
             vocab_size=self.vocab_size,
             hidden=self.hidden_size,
             layers=tuple(self.layer(index, where) for index in indices),
@@ -73,10 +74,13 @@ class Family(Struct, kw_only=True):
             dtype=dtype,
             long_rope_after=min(thresholds, default=None),
         )
+        for block in spec.blocks(ExpertsSpec):
+            block.router.check(where)
+        return spec
 
     def layer(self, index: int, where: str) -> LayerSpec:
         """Its blocks, in order. Each has Llama's tensor names until a family gives others."""
-        return self.attention(index, where), self.mlp(index, where)
+        return self.attention(index, where), self.experts(index, where) or self.mlp(index, where)
 
     def attention(self, index: int, where: str) -> AttentionSpec:
         heads, (kv_heads, head_dim) = self.num_attention_heads, self.kv_shape(index, where)
@@ -94,6 +98,10 @@ class Family(Struct, kw_only=True):
 
     def mlp(self, index: int, where: str) -> MlpSpec:
         return MlpSpec(self.intermediate_size, self.activation(where))
+
+    def experts(self, index: int, where: str) -> ExpertsSpec | None:
+        """In place of the MLP, in a sparse layer."""
+        return None
 
     def activation(self, where: str) -> Activation:
         if (name := getattr(self, self.activation_key)) not in _ACTIVATIONS:

@@ -1,4 +1,4 @@
-"""Gemma 4's dense text models."""
+"""Gemma 4's text models."""
 
 from dataclasses import replace
 from typing import Any, Literal
@@ -8,6 +8,7 @@ from msgspec import UNSET, Struct, UnsetType
 from oarlock.core.errors import CheckpointError
 from oarlock.core.settings import Count
 from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.experts import NormedExpertsSpec, RouterSpec
 from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec, LayerInputSpec
 from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.models.families.family import LayerCount, Natural
@@ -93,6 +94,10 @@ class Gemma4(_Gemma4):
     sliding_window: Count | None = 512
     hidden_size_per_layer_input: Natural | None = 256
     vocab_size_per_layer_input: Natural = 262144
+    enable_moe_block: bool = False
+    num_experts: Count | None = None
+    top_k_experts: Count | None = None
+    moe_intermediate_size: Count | None = None
 
     def spec(self, dtype: DType, where: str) -> ModelSpec:
         spec = super().spec(dtype, where)
@@ -102,6 +107,30 @@ class Gemma4(_Gemma4):
         if rows < self.vocab_size:
             raise CheckpointError(f"{where}: vocab_size_per_layer_input {rows} is below vocab_size {self.vocab_size}")
         return replace(spec, layer_inputs=LayerInputSpec(width, rows))
+
+    def experts(self, index: int, where: str) -> NormedExpertsSpec | None:
+        if not self.enable_moe_block:
+            return None
+        if not (self.num_experts and self.top_k_experts and self.moe_intermediate_size):
+            raise CheckpointError(
+                f"{where}: enable_moe_block needs num_experts, top_k_experts and moe_intermediate_size"
+            )
+        mlp = self.mlp(index, where)
+        return NormedExpertsSpec(
+            RouterSpec(
+                self.num_experts, self.top_k_experts, module="router.proj", expert_scales="router.per_expert_scale"
+            ),
+            self.moe_intermediate_size,
+            mlp.activation,
+            module="experts",
+            shared=mlp,
+            norm=mlp.norm,
+            post_norm=mlp.post_norm,
+            router_gain="router.scale",
+            routed_norm="pre_feedforward_layernorm_2",
+            routed_post_norm="post_feedforward_layernorm_2",
+            shared_post_norm="post_feedforward_layernorm_1",
+        )
 
     def further_blocks(self, where: str) -> LayerSpec:
         width = self.hidden_size_per_layer_input

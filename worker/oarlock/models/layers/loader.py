@@ -57,12 +57,12 @@ class Loader:
 
     def linear(self, role: str) -> Linear:
         spec = self.linears[role].under(self.prefix)
-        rows = range(spec.outputs) if spec.rows is None else spec.rows
-        columns = range(spec.inputs) if spec.columns is None else spec.columns
-        weight = self.source.linear(spec.name, (spec.outputs, spec.inputs), rows, columns)
+        rows, columns = spec.part
+        weight = self.source.linear(spec.name, spec.shape, rows, columns)
         bias = self.source.vector(VectorSpec(f"{spec.name}.bias", spec.outputs, rows)) if spec.bias else None
         # Where ranks split the columns their results are added, so only the first has the bias.
-        return Linear(spec.name, rows, columns, weight, bias if columns.start == 0 else None, spec.adaptable)
+        bias = bias if columns.start == 0 else None
+        return Linear(spec.name, rows, columns, weight, bias, spec.adaptable, exact=spec.router)
 
     def vector(self, role: str) -> Tensor:
         spec = self.vectors[role]

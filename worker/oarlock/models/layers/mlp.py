@@ -49,5 +49,10 @@ def _gate_up(context: RankContext, gate: Linear, up: Linear, order: Tensor) -> C
     """One gated matrix, if their formats allow."""
     if not can_fuse([gate, up]):
         return ColumnParallel(context, [Projection(context, [part], order) for part in (gate, up)])
-    halves = order.view(-1, VEC8), order.where(order < 0, order + len(gate.rows)).view(-1, VEC8)
-    return ColumnParallel(context, [Projection(context, [gate, up], torch.stack(halves, dim=1).flatten())])
+    return ColumnParallel(context, [Projection(context, [gate, up], gated_order(order, len(gate.rows)))])
+
+
+def gated_order(order: Tensor, gate_rows: int) -> Tensor:
+    """The rows of a gated matrix, among the gate's followed by up's."""
+    halves = order.view(-1, VEC8), order.where(order < 0, order + gate_rows).view(-1, VEC8)
+    return torch.stack(halves, dim=1).flatten()

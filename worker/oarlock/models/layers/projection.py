@@ -32,7 +32,7 @@ class Projection:
         settings = context.settings
         self._ops = context.ops
         self._gated = row_order is not None and len(parts) > 1
-        self._draft_format = draft_format
+        self._draft_format, self._exact = draft_format, any(part.exact for part in parts)
         self.role = "+".join(part.name.rpartition(".")[2] for part in parts)
 
         weight, bias = fuse(parts, row_order, sorted_input)
@@ -41,7 +41,7 @@ class Projection:
         self.copy: Matrix | None = None  # For decode steps.
         self.draft: Matrix | None = None
         self._lora: LoraSlots | None = None
-        if settings.decode_weights and isinstance(weight, DenseWeight):
+        if settings.decode_weights and isinstance(weight, DenseWeight) and not self._exact:
             self.copy = pack(make_copy(weight.values, settings.decode_weights))
         if settings.adapter_slots and any(part.adaptable for part in parts):
             column_order = parts[0].column_order if sorted_input else self.matrix.order
@@ -58,7 +58,7 @@ class Projection:
     @property
     def draft_bytes(self) -> int:
         """What `add_draft` takes."""
-        return draft_bytes(self.matrix, self._draft_format)
+        return 0 if self._exact else draft_bytes(self.matrix, self._draft_format)
 
     def add_draft(self) -> None:
         if self.draft_bytes:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Activations, Matmul, MatmulInput, Norm, ResidualUpdate
+from oarlock.kernels.operands import Activations, ExpertCall, Matmul, MatmulInput, Norm, ResidualUpdate
 from oarlock.kernels.state import StepShape
 from oarlock.models.layers.context import RankContext
 
@@ -31,7 +31,8 @@ class PendingMatmul(NamedTuple):
     matmul: Matmul
 
 
-BlockOutput = PendingMatmul | Tensor  # This rank's term of the sum over ranks. A tensor is [tokens, hidden].
+# This rank's term of the sum over ranks. A tensor is [tokens, hidden].
+BlockOutput = PendingMatmul | ExpertCall | Tensor
 
 
 def plain_values(x: MatmulInput) -> Tensor:
@@ -56,10 +57,15 @@ class ReduceAddNorm:
         if isinstance(output, Tensor):
             delta = output
         elif self._fusable and self._norm:
+            if isinstance(output, ExpertCall):
+                return ops.experts_add_norm(output, residual, self._norm, normed)
             return ops.matmul_add_norm(output.x, output.matmul, residual, self._norm, normed)
         else:
             delta = context.scratch(Region.DELTA, *residual.shape)
-            ops.matmul(output.x, output.matmul, delta)
+            if isinstance(output, ExpertCall):
+                ops.experts(output, delta)
+            else:
+                ops.matmul(output.x, output.matmul, delta)
         by_peers = self._reduced and step.tokens <= ops.peer_tokens
         if by_library := self._reduced and not by_peers:
             context.collectives.all_reduce(delta)

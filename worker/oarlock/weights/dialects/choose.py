@@ -11,6 +11,7 @@ from oarlock.weights.dialects.fp8 import Fp8
 from oarlock.weights.dialects.gptq import Gptq
 from oarlock.weights.dialects.mlx import Mlx
 from oarlock.weights.dialects.modelopt import ModelOpt
+from oarlock.weights.dialects.mxfp4 import Mxfp4
 from oarlock.weights.quantization import Quantization
 
 _DIALECTS: dict[str, Callable[[dict[str, Any], str], Dialect]] = {
@@ -21,6 +22,7 @@ _DIALECTS: dict[str, Callable[[dict[str, Any], str], Dialect]] = {
     "modelopt": ModelOpt,
     "bitsandbytes": BitsAndBytes,
     "mlx": Mlx,
+    "mxfp4": Mxfp4,
 }
 
 

@@ -1,6 +1,7 @@
 """Cuts a part out of a quantized weight, whichever way its columns fall into groups."""
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -32,6 +33,11 @@ def shuffled_groups(columns: int, group: int, seed: int = 0) -> Tensor:
     return torch.randperm(columns, generator=torch.Generator().manual_seed(seed)) // group
 
 
+@lru_cache(16)
+def _plain_groups(columns: int, group: int) -> Tensor:
+    return torch.arange(columns) // group
+
+
 def covering(items: range, unit: int) -> range:
     return range(items.start // unit, ceil_div(items.stop, unit))
 
@@ -47,9 +53,9 @@ class Grid:
         self._order: Tensor | None = None
         if self.all_groups == 1:
             group, group_of = round_up(width, 128), None
-        plain = torch.arange(width) // group
-        group_of = plain if group_of is None else group_of.long()
-        if columns.start % COLUMN_OFFSET_UNIT or group % GROUP_UNIT or not torch.equal(group_of, plain):
+        shuffled = group_of is not None and not torch.equal(group_of.long(), _plain_groups(width, group))
+        if columns.start % COLUMN_OFFSET_UNIT or group % GROUP_UNIT or shuffled:
+            group_of = _plain_groups(width, group) if group_of is None else group_of.long()
             self._lead, self.groups = columns.start % COLUMN_OFFSET_UNIT, range(self.all_groups)
             self._order, self._group, self._sources = _sort_columns(group_of[columns.start : columns.stop], group)
         elif self.all_groups == 1:

@@ -11,18 +11,21 @@ from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.settings import RandomFormat
-from oarlock.models.spec import ModelSpec
-from oarlock.models.tensors import VectorSpec
+from oarlock.models.blocks.experts import ExpertsSpec
+from oarlock.models.spec import EMBEDDING, ModelSpec
+from oarlock.models.tensors import LinearSpec, StackSpec, VectorSpec
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.dialects.grid import PER_CHANNEL, Grid, shuffled_groups
 from oarlock.weights.dialects.recipe import MXFP4, MXFP8, NORMAL_FLOAT4, NVFP4, Recipe
 from oarlock.weights.formats.codes import NF4
 from oarlock.weights.formats.dense import DenseWeight
 from oarlock.weights.formats.quantized import Code, Fp8Activations, QuantizedWeight
+from oarlock.weights.formats.stacks import Biased, ExpertRun
 from oarlock.weights.formats.weight import Weight
 
 _LOGIT_DEVIATION = 1.5
 _FP8_DEVIATION = 64.0
+_MIXTURE_EMBEDDING_DEVIATION, _POST_NORM_GAIN = 8.0, 0.1
 
 RECIPES: dict[RandomFormat, Recipe | None] = {
     "bf16": None,
@@ -44,7 +47,11 @@ Recipes = Callable[[str], Recipe | None]  # Each module's, or None for a dense o
 
 
 def projections_in(spec: ModelSpec, weight_format: RandomFormat) -> Recipes:
-    return lambda module: RECIPES[weight_format] if _is_projection(spec, module) else None
+    """A mixture of experts in MXFP4 has only its routed experts so, as gpt-oss does."""
+    others = weight_format != "mxfp4" or not spec.blocks(ExpertsSpec)
+    return lambda module: (
+        RECIPES[weight_format] if ".experts." in module or (others and _is_projection(spec, module)) else None
+    )
 
 
 def _is_projection(spec: ModelSpec, module: str) -> bool:
@@ -57,11 +64,17 @@ class RandomSource:
     def __init__(self, spec: ModelSpec, device: torch.device, recipes: Recipes) -> None:
         self._spec, self._device, self._recipes = spec, device, recipes
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
+        # Random layers make all tokens look alike, and so pick the same few experts. In a mixture, each token's
+        # embedding is therefore made to outweigh what they add to it.
+        self._mixes = bool(spec.blocks(ExpertsSpec))
+        self._post_norms = tuple({f".{block.post_norm}.weight" for block in spec.all_blocks if block.post_norm})
 
     def vector(self, spec: VectorSpec) -> Tensor:
         usual = 0 if spec.name.endswith("bias") else 1 - (self._spec.norm_offset if "norm" in spec.name else 0)
         mean = usual if spec.mean is None else spec.mean
         values = self._draws(spec.name).normal((spec.length, *spec.shape), spec.deviation, mean)
+        if self._mixes and spec.name.endswith(self._post_norms):
+            values = (values + self._spec.norm_offset) * _POST_NORM_GAIN - self._spec.norm_offset
         values = values if spec.part is None else values[spec.part.start : spec.part.stop].clone()
         return values.float() if spec.float32 else values
 
@@ -69,10 +82,32 @@ class RandomSource:
         draws, part = self._draws(module_name), Part(module_name, shape, rows, columns)
         projection = _is_projection(self._spec, module_name)
         if (recipe := self._recipes(module_name)) is None:
+            if module_name == EMBEDDING and self._mixes and not self._spec.tied_head:
+                return draws.dense(part, _MIXTURE_EMBEDDING_DEVIATION * shape[1] ** 0.5)
             return draws.dense(part, 1 if projection else _LOGIT_DEVIATION)
         # Projections that read the same input share an act-order, as they do in real checkpoints.
         input_id = self._spec.modules[module_name].input_id if projection else None
         return draws.quantized(recipe, part, order_seed=_seed(f"{module_name.rpartition('.')[0]}.{input_id}"))
+
+    def experts(self, stack: StackSpec) -> list[ExpertRun]:
+        return [ExpertRun(*(self._of_every_expert(stack, linear) for linear in stack.linears().values()))]
+
+    def _of_every_expert(self, stack: StackSpec, linear: LinearSpec) -> Biased:
+        name, (outputs, inputs), (rows, columns) = f"{stack.module}.0.{linear.name}", linear.shape, linear.part
+        held = range(stack.held.start * outputs, stack.held.stop * outputs)
+        draws, part = self._draws(name), Part(name, (stack.count * outputs, inputs), held, columns)
+
+        def cut(tensor: Tensor) -> Tensor:
+            return torch.unflatten(tensor, 0, (-1, outputs))[:, rows.start : rows.stop].flatten(0, 1)
+
+        recipe, order_seed = self._recipes(name), _seed(f"{stack.module}.{linear.input_id}")
+        weight = draws.dense(part, 1) if recipe is None else draws.quantized(recipe, part, order_seed)
+        bias = cut(self.vector(VectorSpec(f"{name}.bias", part.shape[0], held))) if linear.bias else None
+        return Biased(weight.map_rows(cut), bias)
+
+    def reorders(self, experts_module: str) -> bool:
+        recipe = self._recipes(f"{experts_module}.0.down_proj")
+        return recipe is not None and recipe.act_order
 
     def check_all_used(self) -> None:
         """There are no files, so nothing is left over."""

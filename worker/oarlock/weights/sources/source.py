@@ -8,8 +8,9 @@ from torch import Tensor
 
 from oarlock.core.settings import RandomFormat
 from oarlock.models.spec import ModelSpec
-from oarlock.models.tensors import VectorSpec
+from oarlock.models.tensors import StackSpec, VectorSpec
 from oarlock.weights.dialects.choose import choose_dialect
+from oarlock.weights.formats.stacks import ExpertRun
 from oarlock.weights.formats.weight import Weight
 from oarlock.weights.quantization import read_quantization
 from oarlock.weights.sources.random_weights import RandomSource, Recipes, projections_in
@@ -25,6 +26,12 @@ class WeightSource(Protocol):
 
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         """Part of a weight whose whole has `shape`."""
+
+    def experts(self, stack: StackSpec) -> list[ExpertRun]:
+        """This rank's part of the held experts, in order."""
+
+    def reorders(self, experts_module: str) -> bool:
+        """Whether those experts are declared to have an act-order."""
 
     def check_all_used(self) -> None:
         """Refuses a tensor that was never asked for and could change the model's output."""
@@ -47,4 +54,6 @@ def _declared_recipes(folder: Path, spec: ModelSpec) -> Recipes:
     if (quantization := read_quantization(folder)) is None:
         return projections_in(spec, "bf16")
     dialect = choose_dialect(quantization)
-    return lambda module: dialect.recipe(module) if quantization.covers(module) else None
+    # A router is no linear module to most tools, which therefore do not list it among those that they skip.
+    routers = set() if quantization.method == "mlx" else {name for name, each in spec.modules.items() if each.router}
+    return lambda module: dialect.recipe(module) if quantization.covers(module) and module not in routers else None

@@ -1,5 +1,6 @@
 """The weights in a checkpoint's files."""
 
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -7,13 +8,18 @@ from torch import Tensor
 
 from oarlock.models.names import is_unused, module_names, stored_module
 from oarlock.models.spec import EMBEDDING, HEAD, ModelSpec
-from oarlock.models.tensors import StoredModule, VectorSpec
+from oarlock.models.tensors import StackSpec, StoredModule, VectorSpec
 from oarlock.weights.dialects.choose import choose_dialect
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.formats.dense import DenseWeight
+from oarlock.weights.formats.stacks import ExpertRun
 from oarlock.weights.formats.weight import Weight
 from oarlock.weights.quantization import read_quantization
+from oarlock.weights.sources.stored_experts import StoredExperts
 from oarlock.weights.sources.tensors import FLOATS, Tensors
+
+_LAYERS = "model.layers"
+_RENAMED = (".block_sparse_moe", ".mlp")  # As transformers 5 can save it.
 
 
 class StoredSource:
@@ -37,16 +43,32 @@ class StoredSource:
         tied = self._spec.tied_head and module_name in (EMBEDDING, HEAD)  # Then it may be saved under either name.
         stored = self._find(EMBEDDING, HEAD) if tied else self._find(module_name)
         part = Part(stored.name, (stored.fused_rows or shape[0], shape[1]), stored.rows(rows), columns)
-        tensors, dialect, dense = self._tensors, self._dialect, f"{stored.name}.weight"
+        router = module_name in self._spec.modules and self._spec.modules[module_name].router
+        return self._read(self._tensors, part, keep_float32=router)
+
+    def experts(self, stack: StackSpec) -> list[ExpertRun]:
+        return self._experts.read(stack, int(stack.module.removeprefix(_LAYERS).split(".")[1]))
+
+    def reorders(self, experts_module: str) -> bool:
+        recipe = self._dialect.recipe(f"{experts_module}.0.down_proj") if self._dialect else None
+        return recipe is not None and recipe.act_order
+
+    @cached_property
+    def _experts(self) -> StoredExperts:
+        return StoredExperts(self._tensors, self._find(_LAYERS).name, self._read)
+
+    def _read(self, tensors: Tensors, part: Part, keep_float32: bool = False) -> Weight:
+        dialect, dense = self._dialect, f"{part.module}.weight"
         if dialect is not None:  # Any module may have been left dense.
-            markers = [f"{stored.name}.{marker}" for marker in dialect.markers]
+            markers = [f"{part.module}.{marker}" for marker in dialect.markers]
             if any(marker in tensors for marker in markers):
                 return dialect.read(tensors, part)
             if not tensors.holds(dense, FLOATS, part.shape):
                 raise tensors.error(
                     " or ".join(markers), f"is missing, and so is a 16-bit {dense} of {list(part.shape)}"
                 )
-        return DenseWeight(tensors.read(dense, FLOATS, part.shape, part.rows, part.columns).to(tensors.dtype))
+        values = tensors.read(dense, FLOATS, part.shape, part.rows, part.columns)
+        return DenseWeight(values if keep_float32 and values.dtype == torch.float32 else values.to(tensors.dtype))
 
     def check_all_used(self) -> None:
         for name in sorted(self._tensors.unread):
@@ -58,6 +80,7 @@ class StoredSource:
 
     def _find(self, *names: str) -> StoredModule:
         """The first that is stored. Failing that, the first name as it is, for an error to quote."""
+        names += tuple(name.replace(*_RENAMED) for name in names if _RENAMED[0] in name)
         found = (stored_module(self._spec, name, self._modules.__contains__) for name in names)
         return next(filter(None, found), StoredModule(names[0]))
 

@@ -1,7 +1,11 @@
 """Copies checked slices of a checkpoint's tensors to a device."""
 
+import copy
+from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +21,28 @@ BYTES = ("U8",)
 
 def copy_to(device: torch.device, view: Tensor) -> Tensor:
     """Unlike contiguous(), this also gives an aligned start, and plain strides to dimensions of size 1."""
+    if view.ndim == 2 and view.stride(1) != 1 and view.device != device:  # The device transposes faster.
+        view = view.T.to(device).T
     return view.to(device, copy=True, memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    """Stands in for safetensors' lazy slice."""
+
+    stack: Any
+    index: int
+    transposed: bool
+
+    def get_dtype(self) -> Any:
+        return self.stack.get_dtype()
+
+    def get_shape(self) -> Any:
+        return self.stack.get_shape()[1:][:: -1 if self.transposed else 1]
+
+    def __getitem__(self, _: object) -> Any:
+        values = self.stack[...][self.index]
+        return values.T if self.transposed and values.ndim == 2 else values
 
 
 class Tensors:
@@ -31,6 +56,16 @@ class Tensors:
         if not self._stored:
             raise CheckpointError(f"{folder} has no {UNSHARDED[0]} or {INDEX}; only safetensors weights are read")
         self.unread = set(self._stored)
+
+    def of_expert(self, names: Mapping[str, str], index: int, transposed: bool) -> "Tensors":
+        """One expert's part of tensors that stack all. `names` maps the name that each part gets to the stored one."""
+        member = copy.copy(self)
+        member._stored = {name: _Member(self._stored[stored], index, transposed) for name, stored in names.items()}
+        member.unread = set(names)
+        return member
+
+    def header(self, name: str) -> tuple[str, tuple[int, ...]]:
+        return self._stored[name].get_dtype(), self.shape(name)
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
