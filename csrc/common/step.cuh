@@ -37,4 +37,5 @@ struct Slot {
   uint64_t seed;
   float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
   int top_k, top_logprobs, score, prompt_tokens, bias_count, angle_offset, adapter, constrained;
+  int min_tokens, early_stop_count;  // So many entries after its biases are ids that must wait for min_tokens.
 };

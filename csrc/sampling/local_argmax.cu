@@ -1,5 +1,5 @@
-// local_argmax: applies any mask, bias and penalties, and sums up each vocabulary chunk for sample_token or
-// global_argmax.
+// local_argmax: applies any mask, bias, penalties and min_tokens, and sums up each vocabulary chunk for sample_token
+// or global_argmax.
 //
 // Penalties count the slot's tokens up to the row's position afresh, so they need no state of their own.
 // Shapes:  chunks [rows, chunk_count], of which any past the logits are empty; biases [slots, bias_stride].
@@ -22,7 +22,7 @@ struct Args {
 };
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCK_IDS = WARPS * VOCAB_CHUNK;
-constexpr int IN_PROMPT = 1 << 30;  // Beside a count of occurrences in the output.
+constexpr int IN_PROMPT = 1 << 30, TOO_EARLY = 1 << 29;  // Beside a count of occurrences in the output.
 
 __device__ void apply_mask(const Logits& logits, int row, int chunk, float (&values)[PER_LANE]) {
   const uint32_t* mask = logits.masks + logits.mask_indices[row] * ceil_div(logits.token_limit, 32);
@@ -41,6 +41,11 @@ __device__ void adjust(const Args& args, const Token& token, const Slot& samplin
     const Bias entry = args.biases[token.slot * args.bias_stride + i];
     if (uint32_t(entry.id - first_id) < BLOCK_IDS) bias[entry.id - first_id] = entry.value;
   }
+  if (token.position + 1 - sampling.prompt_tokens < sampling.min_tokens)
+    for (int i = threadIdx.x; i < sampling.early_stop_count; i += THREADS) {
+      const uint32_t at = args.biases[token.slot * args.bias_stride + sampling.bias_count + i].id - first_id;
+      if (at < BLOCK_IDS) atomicOr(seen + at, TOO_EARLY);
+    }
   if (has_penalties(sampling)) {
     const int* history = args.logits.history + int64_t(token.slot) * args.logits.history_stride;
 #pragma unroll 4
@@ -56,6 +61,7 @@ __device__ void adjust(const Args& args, const Token& token, const Slot& samplin
     float value = values[i] + bias[id - first_column];
     if (marks) value = value > 0 ? value / sampling.repetition_penalty : value * sampling.repetition_penalty;
     if (repeats) value -= sampling.presence_penalty + repeats * sampling.frequency_penalty;
+    if (marks & TOO_EARLY) value = -INFINITE;
     values[i] = value;
     if (id < args.logits.vocab_size) args.logits.adjusted[int64_t(blockIdx.y) * args.logits.stride + id] = value;
   }

@@ -60,7 +60,7 @@ __device__ inline bool has_penalties(const Slot& sampling) {
   return sampling.repetition_penalty != 1 || sampling.presence_penalty != 0 || sampling.frequency_penalty != 0;
 }
 __device__ inline bool is_adjusted(const Logits& logits, const Slot& sampling) {
-  return logits.masks || has_penalties(sampling) || sampling.bias_count > 0;
+  return logits.masks || has_penalties(sampling) || sampling.bias_count + sampling.early_stop_count > 0;
 }
 
 // The index of the token that a row of logits follows, or -1 where there is nothing to draw.

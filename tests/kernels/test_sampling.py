@@ -78,6 +78,9 @@ def test_sampling_matches_reference(target, vocabulary, token_limit):
     for slot in range(rows):
         likely = logits[slot].topk(min(30, vocabulary)).indices.tolist()
         sampling = random_sampling(pick, vocabulary)
+        if slot % 4 == 1:  # The draw is of output token LENGTH - 1 - PROMPT, counted from 0.
+            min_tokens, bias = LENGTH - PROMPT - slot % 8 // 4, sampling.logit_bias | {likely[0]: 50}
+            sampling = replace(sampling, min_tokens=min_tokens, early_stop_ids=tuple(likely[:3]), logit_bias=bias)
         admissions.append(Admission(slot, pick.choices(likely, k=LENGTH), PROMPT, sampling, score=slot % 10 == 9))
     got, want = sample_on_both(rig, admissions, logits, token_limit, softcap=30 if vocabulary == 1024 else None)
     assert got["top"]["id"].tolist() == want["top"]["id"].tolist()

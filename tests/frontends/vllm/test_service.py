@@ -88,8 +88,6 @@ def test_what_cannot_be_honoured_is_refused(engine, caplog):
     with engine() as (stub, replica):
         for field, value in [
             ("structural_tag", "{}"),
-            ("min_tokens", 2),
-            ("prompt_logprobs", 0),
             ("max_tokens", 2**32 - 1),
         ]:
             with status("INVALID_ARGUMENT", field):

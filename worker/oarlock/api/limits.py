@@ -3,6 +3,9 @@
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_PROMPT_CHARACTERS = 8 << 20
 MAX_MESSAGES = 8192
+MAX_JSON_COMMAS = 1 << 21  # In an HTTP body, within its strings too, as is the next.
+MAX_JSON_CONTAINERS = 1 << 19  # Opening brackets and colons.
+MAX_DETOKENIZED = 1 << 20
 MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024

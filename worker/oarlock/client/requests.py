@@ -23,6 +23,8 @@ class ScoreOptions(TypedDict, total=False):
 
 class GenerateOptions(ScoreOptions, total=False):
     max_tokens: int | None
+    min_tokens: int | None
+    prompt_logprobs: int | None
     n: int | None
     seed: int | None
     temperature: float | None
@@ -35,6 +37,7 @@ class GenerateOptions(ScoreOptions, total=False):
     logit_bias: Mapping[int, float] | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    include_stop_str_in_output: bool | None
     ignore_eos: bool | None
     cache_salt: str | None
     json_schema: Mapping[str, Any] | str | None

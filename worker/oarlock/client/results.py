@@ -20,6 +20,7 @@ class Completion:
     finish_reason: str | None  # "stop" or "length"; None until the last chunk.
     prompt_tokens: int
     cached_tokens: int
+    prompt: "Score | None"  # With prompt_logprobs: in a stream's first chunk, or a Generation.
 
 
 @dataclass(slots=True)
@@ -46,12 +47,15 @@ def read_completion(message: pb.Completion) -> Completion:
         message.finish_reason or None,
         message.prompt_tokens,
         message.cached_tokens,
+        read_score(message.prompt) if message.HasField("prompt") else None,
     )
 
 
 def read_generation(message: pb.GenerateResponse) -> Generation:
     choices = [read_completion(choice) for choice in message.choices]
-    return Generation(**{name: getattr(choices[0], name) for name in Completion.__dataclass_fields__}, choices=choices)
+    first = {name: getattr(choices[0], name) for name in Completion.__dataclass_fields__}
+    first["prompt"] = next((choice.prompt for choice in choices if choice.prompt), None)
+    return Generation(**first, choices=choices)
 
 
 def read_score(message: pb.ScoreResponse) -> Score:

@@ -25,6 +25,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # How many likeliest tokens to list beside the chosen one's logprob.
+    min_tokens: int = 0  # Until so many are output, none of the next is drawn.
+    early_stop_ids: tuple[int, ...] = ()  # They share logit_bias's room.
 
 
 class Constraint(Struct, frozen=True):

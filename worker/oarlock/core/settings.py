@@ -16,6 +16,7 @@ RandomFormat = Literal[
     "fp8", "fp8-block", "fp8-e5m2", "mxfp4", "mxfp8", "nvfp4",
 ]  # fmt: skip
 NamedPath = Annotated[str, Meta(pattern="^[^=]+=.")]
+Origin = Annotated[str, Meta(pattern=r"^(\*|[A-Za-z][A-Za-z0-9+.-]*://[!-.0-~]+/?)$")]
 DecodeCopy = Literal["fp8", "fp8+int4", "int4"]
 Speculation = Literal["auto", "lookup", "always", "off"]
 
@@ -29,7 +30,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     device: Annotated[Device | None, Meta(description="by default cuda, where the machine has a GPU")] = None
     host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = LOOPBACK
     port: Annotated[Port, Meta(description="for gRPC; 0 picks a free port")] = 50051
-    openai_port: Annotated[Port | None, Meta(description="serve the OpenAI API here, at /v1")] = None
+    openai_port: Annotated[Port | None, Meta(description="serve OpenAI's and Anthropic's HTTP APIs here")] = None
+    cors_origin: Annotated[
+        tuple[Origin, ...], Meta(description="a web origin that may call them, or *; repeatable")
+    ] = ()
     tool_call_parser: Annotated[str | None, Meta(description="how the OpenAI port reads tool calls, such as qwen")] = (
         None
     )

@@ -17,11 +17,11 @@ def grpc_credentials(context: Any, access: Access) -> Credentials:
     return Credentials(context.peer(), key, ssl.PEM_cert_to_DER_cert(chain[0].decode()) if chain else b"")
 
 
-def http_credentials(request: "web.Request") -> Credentials:
+def http_credentials(request: "web.BaseRequest") -> Credentials:
     tls = request.get_extra_info("ssl_object")
     certificate = (tls and tls.getpeercert(binary_form=True)) or b""
-    # By host, since an HTTP client opens a connection for each call.
-    return Credentials(request.remote or "", _bearer_key(request.headers.get("authorization", "")), certificate)
+    key = _bearer_key(request.headers.get("authorization", "")) or request.headers.get("x-api-key")
+    return Credentials(request.remote or "", key, certificate)  # By host, since a client opens many connections.
 
 
 def _bearer_key(authorization: str) -> str | None:

@@ -19,6 +19,7 @@ _STOP_SECONDS = 1.0  # For the last statuses to reach their clients.
 class Driver:
     address: str  # HOST:PORT
     metrics_url: str | None
+    http_url: str | None  # Of --openai-port, without /v1.
     service: Service
 
 
@@ -34,11 +35,13 @@ async def open_driver(model: ServedModel) -> AsyncIterator[Driver]:
     await server.start()
     async with AsyncExitStack() as ports:
         try:
-            metrics_url = None
+            metrics_url = http_url = None
             if settings.metrics_port is not None:
                 metrics_url = await ports.enter_async_context(_open_metrics(service, settings.metrics_port))
                 log.info("Metrics are at %s/metrics", metrics_url)
-            yield Driver(address, metrics_url, service)
+            if settings.openai_port is not None:
+                http_url = await ports.enter_async_context(_open_apis(service, settings.openai_port))
+            yield Driver(address, metrics_url, http_url, service)
         finally:
             await service.stop()
             await server.stop(_STOP_SECONDS)
@@ -46,9 +49,18 @@ async def open_driver(model: ServedModel) -> AsyncIterator[Driver]:
 
 
 def _open_metrics(service: Service, port: int) -> AbstractAsyncContextManager[str]:
-    from oarlock.frontends.http.server import open_http  # These imports would lengthen every start.
+    from oarlock.frontends.http.server import guarded, open_http  # These imports would lengthen every start.
     from oarlock.frontends.metrics import Metrics
 
     model, metrics = service.model, Metrics(service.fleet)
     service.admission.observer = metrics.observe
-    return open_http(model.settings.host, port, model.access, [("GET", "/metrics", metrics.answer)])
+    return open_http(
+        model.settings.host, port, model.access, guarded("/metrics", model.access.identify, metrics.answer)
+    )
+
+
+def _open_apis(service: Service, port: int) -> AbstractAsyncContextManager[str]:
+    from oarlock.frontends.http.routes import Routes
+    from oarlock.frontends.http.server import open_http
+
+    return open_http(service.model.settings.host, port, service.model.access, Routes(service).answer)

@@ -8,7 +8,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
 
-from oarlock.serving.access import Caller
 from oarlock.serving.fleet.fleet import Fleet
 from oarlock.serving.fleet.status import replica_statuses
 from oarlock.serving.requests.admission import Usage
@@ -62,5 +61,5 @@ class Metrics(Collector):
                 family.add_metric([str(index)], getattr(replica, field))
             yield family
 
-    async def answer(self, request: web.Request, caller: Caller) -> web.Response:
+    async def answer(self, request: web.BaseRequest) -> web.Response:
         return web.Response(body=generate_latest(self._registry), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -19,7 +19,7 @@ SLOT = np.dtype(
     + [(name, "f4") for name in ("temperature", "top_p", "min_p")]
     + [(f"{kind}_penalty", "f4") for kind in ("repetition", "presence", "frequency")]
     + [(name, "i4") for name in ("top_k", "top_logprobs", "score", "prompt_tokens", "bias_count")]
-    + [(name, "i4") for name in ("angle_offset", "adapter", "constrained")]
+    + [(name, "i4") for name in ("angle_offset", "adapter", "constrained", "min_tokens", "early_stop_count")]
 )
 BIAS = np.dtype([("id", "i4"), ("value", "f4")])
 RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", [("logprob", "f4"), ("id", "i4")], MAX_TOP_LOGPROBS)])

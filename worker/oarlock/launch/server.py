@@ -7,7 +7,6 @@ import signal
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import uvloop
@@ -63,8 +62,6 @@ def check_model(settings: Settings) -> Callable[[], ServedModel]:
     """Finds the checkpoint and makes the quick checks. Returns the slower rest of reading it."""
     access = Access(settings)
     settings = replace(settings, api_key=())  # Settings travel to the ranks.
-    if settings.openai_port is not None and not find_spec("smg"):
-        raise StartupError("--openai-port needs oarlock[openai]: in a checkout, pip install '.[openai]'")
     _check_adapters(settings)
     folder = locate(settings.model, settings.revision)
     spec = read_spec(folder)
@@ -89,14 +86,8 @@ async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.E
             log.warning("The context is cut from %d to %d tokens, which is what fits", model.context, context)
         if not model.encoder:
             log.warning("%s has no tokenizer.json, so it is served by token ids", model.settings.model)
-        if model.settings.openai_port is None:
-            return await use(driver.address)
-        from oarlock.launch.gateway import serve_openai  # It needs an extra.
-
-        await serve_openai(model, driver, model.settings.openai_port, use_with_openai)
-
-    async def use_with_openai(url: str) -> None:
-        log.info("The OpenAI API is at %s", url)
+        if driver.http_url:
+            log.info("The OpenAI API is at %s/v1", driver.http_url)
         await use(driver.address)
 
     async def drain_when_told() -> None:
@@ -104,6 +95,8 @@ async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.E
         log.info("Stopping, with %d calls to finish", driver.service.admission.open_calls)
         await driver.service.drain(model.settings.drain_seconds)
 
+    if model.settings.openai_port is not None and not model.encoder:
+        raise StartupError(f"--openai-port needs a tokenizer, and {model.folder} has none")
     async with open_driver(model) as driver:
         fleet = driver.service.fleet
         supervisors = (supervise(slot, fleet, model, cluster) for slot in fleet.replica_slots)

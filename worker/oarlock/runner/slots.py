@@ -30,15 +30,17 @@ class Slots:
             "score": admission.score,
             "prompt_tokens": admission.prompt_tokens,
             "bias_count": len(sampling.logit_bias),
+            "early_stop_count": len(sampling.early_stop_ids),
             "angle_offset": state.limits.max_context if admission.long_rope else 0,
             "adapter": admission.adapter,
             "constrained": admission.constrained,
         }
         record = tuple(derived[name] if name in derived else getattr(sampling, name) for name in SLOT.names or ())
+        biases = [*sampling.logit_bias.items(), *((token, 0) for token in sampling.early_stop_ids)]
         for part, values in (
             (state.history, np.array(admission.token_ids, dtype=np.int32)),
             (state.slots, np.array([record], dtype=SLOT)),
-            (state.biases, np.array(list(sampling.logit_bias.items()), dtype=BIAS)),
+            (state.biases, np.array(biases, dtype=BIAS)),
         ):
             if values.nbytes > 4 * part.stride(0):
                 raise ValueError(f"{len(values)} entries of {values.dtype} do not fit in a slot")

@@ -30,3 +30,11 @@ class InvalidArgument(CallError):
 
     def __init__(self, message: str) -> None:
         super().__init__(ErrorKind.INVALID_ARGUMENT, message)
+
+
+class ContextExceeded(CallError):
+    """The prompt, with max_tokens, is longer than `limit` tokens."""
+
+    def __init__(self, message: str, limit: int, kind: ErrorKind = ErrorKind.INVALID_ARGUMENT) -> None:
+        super().__init__(kind, message)
+        self.limit = limit

@@ -12,9 +12,9 @@ from oarlock.serving.fleet.fleet import Fleet
 from oarlock.serving.model import ServedModel
 from oarlock.serving.requests.admission import Admission, CallContext
 from oarlock.serving.requests.generation import Generation
-from oarlock.serving.requests.intake import Intake, check_id
+from oarlock.serving.requests.intake import Intake, Job, check_id
 from oarlock.serving.requests.pacer import Pacer
-from oarlock.serving.types import GenerateRequest, ScoreRequest, Scores
+from oarlock.serving.types import GenerateRequest, PromptedRequest, ScoreRequest, Scores
 
 _DRAIN_POLL_SECONDS = 0.05
 
@@ -53,19 +53,19 @@ class Service:
         choices = request.n if request.n and 1 <= request.n <= MAX_CHOICES else 1
         with self.admission.reserve(call, choices), self.fleet.adapters.use(request.adapter) as adapter:
             job = await self._intake.generation(request, call, adapter)
+            scores = None if job.prompt_logprobs is None else await self._run_scoring(job.prompt_scoring())
             pacer = self._pacer if request.stream else None
-            with closing(Generation(job, self.fleet.router, self.model.encoder, pacer)) as generation:
+            with closing(Generation(job, self.fleet.router, self.model.encoder, pacer, scores)) as generation:
                 yield generation
 
     async def score(self, call: CallContext, request: ScoreRequest) -> Scores:
         with self.admission.reserve(call, 1), self.fleet.adapters.use(request.adapter) as adapter:
-            job = await self._intake.scoring(request, call, adapter)
-            token_ids = job.requests[0].token_ids
-            if len(token_ids) == 1:
-                return Scores(token_ids, None)
-            with closing(Generation(job, self.fleet.router, encoder=None, pacer=None)) as generation:
-                [scored] = [event async for event in generation]
-        return Scores(token_ids, scored.logprobs)
+            return await self._run_scoring(await self._intake.scoring(request, call, adapter))
+
+    async def tokenize(self, call: CallContext, request: PromptedRequest) -> list[int]:
+        """The prompt that `generate` or `score` would make of it, even if that is too long for them."""
+        with self.admission.reserve(call, 1):
+            return await self._intake.tokenize(request)
 
     async def load_adapter(self, name: str, path: str) -> None:
         """Within `admit`, as is the next. `path` is relative to --lora-folder."""
@@ -91,6 +91,14 @@ class Service:
 
     def close(self) -> None:
         self._intake.close()
+
+    async def _run_scoring(self, job: Job) -> Scores:
+        token_ids = job.requests[0].token_ids
+        if len(token_ids) == 1:
+            return Scores(token_ids, None)
+        with closing(Generation(job, self.fleet.router, encoder=None, pacer=None)) as generation:
+            [scored] = [event async for event in generation]
+        return Scores(token_ids, scored.logprobs)
 
     def _lora_folder(self) -> Path:
         if not (folder := self.model.settings.lora_folder):

@@ -54,6 +54,8 @@ class ScoreRequest(PromptedRequest, frozen=True, kw_only=True):
 class GenerateRequest(PromptedRequest, frozen=True, kw_only=True):
     stream: bool = False  # Without it, each choice is one event.
     max_tokens: int | None = None
+    min_tokens: int = 0
+    prompt_logprobs: int | None = None  # With it, max_tokens may be 0.
     n: int | None = None
     seed: int | None = None  # Unsigned, 64 bits.
     temperature: float | None = None
@@ -69,6 +71,7 @@ class GenerateRequest(PromptedRequest, frozen=True, kw_only=True):
     ignore_eos: bool = False
     cache_salt: str = ""
     skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
     tool_choice: str = "auto"  # Or "none" or "required".
     tool_names: Sequence[str] = ()  # If any, only these may be called.
     parallel_tool_calls: bool = True
@@ -103,6 +106,11 @@ class Logprobs:
             yield self._top_ids[start:end].tolist(), self._top_logprobs[start:end].tolist()
 
 
+class Scores(NamedTuple):
+    token_ids: list[int]
+    logprobs: Logprobs | None  # Of each token after the first.
+
+
 class ToolCallDelta(Struct):
     """What one call has gained. An event has at most one for each call."""
 
@@ -126,8 +134,4 @@ class CompletionEvent(Struct, frozen=True):
     reasoning: str = ""
     reasoning_tokens: int = 0  # How many of token_ids are reasoning.
     tool_calls: Sequence[ToolCallDelta] = ()
-
-
-class Scores(NamedTuple):
-    token_ids: list[int]
-    logprobs: Logprobs | None  # Of each token after the first.
+    prompt: Scores | None = None  # In the call's first event, if prompt_logprobs was given.

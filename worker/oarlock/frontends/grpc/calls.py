@@ -16,11 +16,9 @@ _MAX_STATUS_CHARACTERS = 500  # A longer status may not fit a client's metadata 
 
 
 @asynccontextmanager
-async def admit(
-    service: Service, context: Any, method: str, request_id: str = "", caller: Caller | None = None
-) -> AsyncIterator[CallContext]:
+async def admit(service: Service, context: Any, method: str, request_id: str = "") -> AsyncIterator[CallContext]:
     """Turns a CallError into the call's status. On a disconnect or a deadline, gRPC cancels the block."""
-    sender = caller or grpc_credentials(context, service.model.access)
+    sender = grpc_credentials(context, service.model.access)
     try:
         with service.admit(method, sender, request_id, context.time_remaining()) as call:
             yield call

@@ -40,6 +40,8 @@ def completion(event: CompletionEvent) -> pb.Completion:
     message.token_ids.extend(event.token_ids)
     if event.logprobs:
         _add_logprobs(message, event.logprobs)
+    if event.prompt:
+        message.prompt.CopyFrom(score_response(event.prompt))
     if event.finish_reason:
         message.finish_reason, message.matched_stop = event.finish_reason, event.matched_stop
     return message

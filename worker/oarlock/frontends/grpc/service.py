@@ -25,7 +25,7 @@ class GenerationService:
             self._service.generate(call, messages.read_generate_request(request, stream=False)) as events,
         ):
             choices = [event async for event in events]
-            return await _write_whole(messages.generate_response, choices, request.logprobs)
+            return await _write_whole(messages.generate_response, choices, request.logprobs + request.prompt_logprobs)
 
     async def Stream(self, request: pb.GenerateRequest, context: Any) -> None:
         async with (

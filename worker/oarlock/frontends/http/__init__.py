@@ -1,1 +1,1 @@
-"""The HTTP ports."""
+"""The HTTP ports. routes.py lists what --openai-port serves, and apis/ translates each API that generates."""

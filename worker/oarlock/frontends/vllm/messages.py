@@ -10,7 +10,7 @@ from smg_grpc_proto import vllm_engine_pb2 as vllm
 from oarlock.core.requests import Sampling
 from oarlock.serving.errors import InvalidArgument
 from oarlock.serving.model import ServedModel
-from oarlock.serving.types import ANY_OBJECT, CompletionEvent, GenerateRequest, Logprobs
+from oarlock.serving.types import ANY_OBJECT, CompletionEvent, GenerateRequest, Logprobs, Scores
 
 _LARGEST_INT32 = 2**31 - 1
 # Any other field that is set would change the answer, and is refused. Those on special tokens and on the stop string
@@ -18,6 +18,7 @@ _LARGEST_INT32 = 2**31 - 1
 _REQUEST_FIELDS = {"request_id", "tokenized", "text", "sampling_params", "stream"}
 _SAMPLING_FIELDS = {
     "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty",
+    "min_tokens", "prompt_logprobs",
     "max_tokens", "stop", "stop_token_ids", "ignore_eos", "n", "logprobs", "seed", "logit_bias",
     "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output", "grammar_from_first_token",
     "json_schema", "json_object", "regex", "choice", "grammar",
@@ -35,6 +36,8 @@ def read_request(request: Any) -> GenerateRequest:
         token_ids=request.tokenized.input_ids,
         stream=request.stream,
         max_tokens=given.max_tokens if given.HasField("max_tokens") else None,
+        min_tokens=given.min_tokens,
+        prompt_logprobs=given.prompt_logprobs if given.HasField("prompt_logprobs") else None,
         n=given.n or 1,
         seed=given.seed % 2**64 if given.HasField("seed") else None,
         logprobs=given.logprobs if given.HasField("logprobs") else None,
@@ -72,7 +75,12 @@ class Responses:
     def of(self, event: CompletionEvent) -> Iterator[Any]:
         token_ids, index = event.token_ids, event.index
         self._totals[index] += len(token_ids)
-        shared = {"index": index, "prompt_tokens": event.prompt_tokens, "cached_tokens": event.cached_tokens}
+        shared: dict[str, Any] = {
+            "index": index,
+            "prompt_tokens": event.prompt_tokens,
+            "cached_tokens": event.cached_tokens,
+        }
+        shared["input_logprobs"] = event.prompt and _input_logprobs(event.prompt)
         logprobs = _logprobs(token_ids, event.logprobs) if event.logprobs else None
         if self._streamed and token_ids:
             chunk = vllm.GenerateStreamChunk(
@@ -108,6 +116,16 @@ def model_info(model: ServedModel, context: int) -> Any:
         vocab_size=model.vocab_size,
         eos_token_ids=sorted(model.eos_ids),
         default_sampling_params_json=json.dumps(defaults) if defaults else "",
+    )
+
+
+def _input_logprobs(prompt: Scores) -> Any:
+    """Its lists have an empty entry for the first token."""
+    rest = _logprobs([], prompt.logprobs or Logprobs())
+    return vllm.InputLogProbs(
+        token_logprobs=[{}, *({"value": value} for value in rest.token_logprobs)],
+        token_ids=prompt.token_ids,
+        top_logprobs=[{}, *rest.top_logprobs] if rest.top_logprobs else [],
     )
 
 

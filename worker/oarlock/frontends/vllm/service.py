@@ -11,32 +11,22 @@ from google.protobuf.message_factory import GetMessageClass
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 
 from oarlock.core.plan import PAGE_TOKENS
-from oarlock.frontends.grpc.calls import admit, authenticate, refuse
-from oarlock.frontends.http.passes import Pass, Passes
+from oarlock.frontends.grpc.calls import admit, authenticate
 from oarlock.frontends.vllm.messages import Responses, model_info, read_request
 from oarlock.frontends.vllm.tokenizer_files import archive_chunks, pack_tokenizer
-from oarlock.serving.access import Caller
 from oarlock.serving.errors import CallError, ErrorKind
-from oarlock.serving.model import ServedModel
 from oarlock.serving.requests.generation import Generation
 from oarlock.serving.service import Service
 
 _SERVICE = vllm.DESCRIPTOR.services_by_name["VllmEngine"]
 SERVICE_NAME: str = _SERVICE.full_name
 
-_GATEWAY = Caller(b"", 0)
-
 
 class VllmService:
-    """With `passes` it serves our own gateway, which can send no key: there, only a pass buys a generation."""
-
-    def __init__(self, service: Service, passes: Passes | None = None, model: ServedModel | None = None) -> None:
-        """`model` is the one to describe, if not the service's own."""
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._model = model or service.model
+        self._model = service.model
         self._fleet = service.fleet
-        self._passes = passes
-        self._known_caller = _GATEWAY if passes else None
         self._began = time.monotonic()
         self._open: dict[tuple[bytes, str], set[Generation]] = {}  # By tenant and id, so none aborts another's.
         self._archive: asyncio.Task[bytes] | None = None
@@ -56,22 +46,18 @@ class VllmService:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
     async def Generate(self, request: Any, context: Any) -> None:
-        held = await self._find_pass(request.request_id, context)
-        request_id = held.extras.request_id or request.request_id
         async with (
-            admit(self._service, context, "vllm.Generate", request_id, held.caller) as call,
-            self._service.generate(call, held.add_extras(read_request(request))) as generation,
+            admit(self._service, context, "vllm.Generate", request.request_id) as call,
+            self._service.generate(call, read_request(request)) as generation,
         ):
-            if held.ended:  # The gateway misses a stream's caller only when it next writes.
-                held.ended.add_done_callback(lambda _: generation.abort())
             responses = Responses(request.stream)
-            with self._abortable((self._known_caller or call.caller).tenant, request.request_id, generation):
+            with self._abortable(call.caller.tenant, request.request_id, generation):
                 async for event in generation:
                     for response in responses.of(event):
                         await context.write(response)
 
     async def Abort(self, request: Any, context: Any) -> Any:
-        caller = self._known_caller or await authenticate(self._service, context)
+        caller = await authenticate(self._service, context)
         for request_id in request.request_ids:
             for generation in self._open.get((caller.tenant, request_id), ()):
                 generation.abort()
@@ -81,11 +67,11 @@ class VllmService:
         return vllm.HealthCheckResponse(healthy=self._fleet.serving)
 
     async def GetModelInfo(self, request: Any, context: Any) -> Any:
-        async with admit(self._service, context, "vllm.GetModelInfo", caller=self._known_caller) as call:
+        async with admit(self._service, context, "vllm.GetModelInfo") as call:
             return model_info(self._model, call.capacity)
 
     async def GetServerInfo(self, request: Any, context: Any) -> Any:
-        async with admit(self._service, context, "vllm.GetServerInfo", caller=self._known_caller):
+        async with admit(self._service, context, "vllm.GetServerInfo"):
             settings = self._model.settings
             return vllm.GetServerInfoResponse(
                 active_requests=sum(len(replica.requests) for replica in self._fleet.router.replicas),
@@ -96,19 +82,12 @@ class VllmService:
             )
 
     async def GetTokenizer(self, request: Any, context: Any) -> None:
-        async with admit(self._service, context, "vllm.GetTokenizer", caller=self._known_caller):
+        async with admit(self._service, context, "vllm.GetTokenizer"):
             if not self._model.encoder:
                 raise CallError(ErrorKind.FAILED_PRECONDITION, "this model has no tokenizer")
             self._archive = self._archive or asyncio.create_task(asyncio.to_thread(pack_tokenizer, self._model))
             for chunk in archive_chunks(await asyncio.shield(self._archive)):
                 await context.write(chunk)
-
-    async def _find_pass(self, request_id: str, context: Any) -> Pass:
-        if not self._passes:
-            return Pass()
-        if held := self._passes.find(request_id):
-            return held
-        await refuse(context, CallError(ErrorKind.UNAUTHENTICATED, "this port serves only the OpenAI port"))
 
     @contextmanager
     def _abortable(self, tenant: bytes, request_id: str, generation: Generation) -> Iterator[None]:

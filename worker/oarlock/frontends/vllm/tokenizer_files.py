@@ -1,4 +1,4 @@
-"""The tokenizer's files for a gateway: in a folder for our own, and as a ZIP file for one elsewhere."""
+"""The tokenizer's files for a gateway, as a ZIP file."""
 
 import io
 from collections.abc import Iterator
@@ -28,14 +28,6 @@ def pack_tokenizer(model: ServedModel) -> bytes:
         for name, text in _texts(model):
             archive.writestr(name, text)
     return packed.getvalue()
-
-
-def write_tokenizer(model: ServedModel, folder: Path) -> None:
-    """With the driver's own tokenizer.json, which understands TextEncoder.as_text."""
-    assert model.encoder
-    for name, text in _texts(model):
-        (folder / name).write_text(text, encoding="utf-8")
-    model.encoder.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
 
 def archive_chunks(archive: bytes) -> Iterator[Any]:

@@ -72,13 +72,15 @@ def gumbel_noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
 def _adjust(state: DeviceState, token: list[int], logits: NDArray[np.float32]) -> NDArray[np.float32]:
     slot, position, logits = token[SLOT_INDEX], token[POSITION], logits.copy()
     sampling = state.slots[slot].numpy().view(SLOT)[0]
-    biases = state.biases[slot].numpy().view(BIAS)[: sampling["bias_count"]]
+    biases, after = np.split(state.biases[slot].numpy().view(BIAS), [sampling["bias_count"]])
     seen = np.insert(state.history[slot, :position].numpy(), position, token[ID])
     logits[biases["id"]] += biases["value"]
     penalty = sampling["repetition_penalty"]
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     output, repeats = np.unique(seen[sampling["prompt_tokens"] :], return_counts=True)
     logits[output] -= sampling["presence_penalty"] + repeats.astype(np.float32) * sampling["frequency_penalty"]
+    if position + 1 - sampling["prompt_tokens"] < sampling["min_tokens"]:
+        logits[after["id"][: sampling["early_stop_count"]]] = -np.inf
     return logits
 
 

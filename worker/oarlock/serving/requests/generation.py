@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
+from msgspec.structs import replace
+
 from oarlock.api.limits import MAX_REPLY_ENTRIES, MAX_UNREAD_ENTRIES
 from oarlock.core.requests import Output
 from oarlock.serving.errors import CallError, ErrorKind
@@ -13,13 +15,17 @@ from oarlock.serving.requests.intake import Job
 from oarlock.serving.requests.pacer import Pacer
 from oarlock.serving.text.detokenizer import Detokenizer
 from oarlock.serving.text.tokenizer import TextEncoder
-from oarlock.serving.types import CompletionEvent
+from oarlock.serving.types import CompletionEvent, Scores
 
 
 class Generation:
     """Iterate over it for its events: with a pacer a stream, and without one each choice whole. It must be closed."""
 
-    def __init__(self, job: Job, router: Router, encoder: TextEncoder | None, pacer: Pacer | None) -> None:
+    def __init__(
+        self, job: Job, router: Router, encoder: TextEncoder | None, pacer: Pacer | None, scores: Scores | None = None
+    ) -> None:
+        self.prompt = scores or Scores(job.requests[0].token_ids, None)
+        self._unsent_scores = scores
         self._job = job
         self._router = router
         self._encoder = encoder
@@ -29,7 +35,7 @@ class Generation:
         self._tracked: list[TrackedRequest] = []
         self._sendable: dict[Choice, None] = {}  # A set that keeps its order.
         self._wake = asyncio.Event()
-        self._generates = not job.requests[0].score
+        self._generates = job.requests[0].max_tokens > 0
         self._begun = False
         self._error: CallError | None = None
         self._submit(0)
@@ -43,7 +49,8 @@ class Generation:
             for choice in list(self._sendable):
                 del self._sendable[choice]
                 unfinished -= bool(choice.finish)
-                yield choice.take()
+                scores, self._unsent_scores = self._unsent_scores, None
+                yield replace(choice.take(), prompt=scores) if scores else choice.take()
             if error:
                 raise error
 
@@ -101,6 +108,12 @@ class Generation:
     def _submit(self, index: int) -> None:
         request, encoder = self._job.requests[index], self._encoder
         detokenizer = Detokenizer(encoder.tokenizer, encoder.special_ids, request.token_ids) if encoder else None
-        self._choices.append(Choice(index, len(request.token_ids), detokenizer, self._job.stops))
+        job, min_tokens = self._job, request.sampling.min_tokens
+        self._choices.append(
+            Choice(index, len(request.token_ids), detokenizer, job.stops, min_tokens, job.include_stop)
+        )
         self._tracked.append(tracked := TrackedRequest(request, self, index))
-        self._router.submit(tracked)
+        if request.max_tokens or request.score:
+            self._router.submit(tracked)
+        else:
+            self.add(index, Output(request.id, [], finish="length"))

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from oarlock.api import limits
 from oarlock.core.requests import MAX_LOGIT_BIAS, MAX_TOP_LOGPROBS, Constraint, Request, Sampling
-from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument
+from oarlock.serving.errors import ContextExceeded, ErrorKind, InvalidArgument
 from oarlock.serving.model import ServedModel
 from oarlock.serving.requests.admission import CallContext, Usage
 from oarlock.serving.types import CONSTRAINT_KINDS, GenerateRequest, PromptedRequest, ScoreRequest
@@ -29,6 +29,16 @@ class Job:
     requests: list[Request]  # One for each choice. The replica gives them their ids.
     stops: list[str]
     usage: Usage
+    include_stop: bool = False  # The text ends with what stopped it.
+    prompt_logprobs: int | None = None
+
+    def prompt_scoring(self) -> "Job":
+        """It has the same cache salt, so the generation after it finds the prompt's pages."""
+        sampling = Sampling(logprobs=self.prompt_logprobs)
+        request = replace(
+            self.requests[0], sampling=sampling, score=True, max_tokens=0, stop_token_ids=frozenset(), constraint=None
+        )
+        return Job([request], [], Usage())
 
 
 class Intake:
@@ -41,8 +51,10 @@ class Intake:
     async def generation(self, request: GenerateRequest, call: CallContext, adapter: int | None) -> Job:
         model, capacity = self._model, call.capacity
         choices = 1 if request.n is None else check_range("n", request.n, 1, limits.MAX_CHOICES)
-        if request.max_tokens is not None and request.max_tokens < 1:
-            raise InvalidArgument(f"max_tokens={request.max_tokens} must be at least 1")
+        least = 1 if request.prompt_logprobs is None else 0
+        if request.max_tokens is not None and request.max_tokens < least:
+            raise InvalidArgument(f"max_tokens={request.max_tokens} must be at least {least}")
+        prompt_logprobs = self._logprobs("prompt_logprobs", request.prompt_logprobs)
         check_stops("stop", request.stop)
         if request.stop and not model.encoder:
             raise InvalidArgument("stop needs a tokenizer, and this model has none; use stop_token_ids")
@@ -50,25 +62,39 @@ class Intake:
         check_token_ids("stop_token_ids", request.stop_token_ids, model.vocab_size)
         sampling, cache_salt = self._sampling(request), _cache_salt(call.caller.tenant, request.cache_salt)
         constraint = _constraint(request, model)
-        token_ids = await self._token_ids(request, request.max_tokens or 1, capacity)
+        token_ids = await self._token_ids(request, 1 if request.max_tokens is None else request.max_tokens, capacity)
+        max_tokens = capacity - len(token_ids) if request.max_tokens is None else request.max_tokens
+        stop_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else model.eos_ids)
+        if check_range("min_tokens", request.min_tokens, 0, max_tokens):
+            if constraint:
+                raise InvalidArgument("min_tokens cannot be used with a constraint, which may leave only a stop")
+            early = tuple(token for token in stop_ids if 0 <= token < model.token_limit)
+            check_count("with min_tokens, logit_bias and the stop ids", [*sampling.logit_bias, *early], MAX_LOGIT_BIAS)
+            sampling = replace(sampling, min_tokens=request.min_tokens, early_stop_ids=early)
 
         shared = replace(
             _replica_request(request, call, adapter, token_ids),
-            max_tokens=request.max_tokens or capacity - len(token_ids),
-            stop_token_ids=frozenset(request.stop_token_ids).union(() if request.ignore_eos else model.eos_ids),
+            max_tokens=max_tokens,
+            stop_token_ids=stop_ids,
             cache_salt=cache_salt,
             constraint=constraint,
         )
         seeds = (_choice_seed(sampling.seed, index) for index in range(choices))
         requests = [replace(shared, sampling=replace(sampling, seed=seed)) for seed in seeds]
         default_stops = [] if constraint else model.defaults.stops  # They would cut a valid output short.
-        return Job(requests, list(request.stop) or default_stops, call.usage)
+        stops = list(request.stop) or default_stops
+        return Job(requests, stops, call.usage, request.include_stop_str_in_output, prompt_logprobs)
 
     async def scoring(self, request: ScoreRequest, call: CallContext, adapter: int | None) -> Job:
-        sampling = Sampling(logprobs=self._logprobs(request) or 0)
+        sampling = Sampling(logprobs=self._logprobs("logprobs", request.logprobs) or 0)
         token_ids = await self._token_ids(request, 0, call.capacity)
         scored = replace(_replica_request(request, call, adapter, token_ids), sampling=sampling, score=True)
         return Job([scored], [], call.usage)
+
+    async def tokenize(self, request: PromptedRequest) -> list[int]:
+        """Callers count tokens to learn how much to cut, so it takes several contexts' worth."""
+        field = "messages" if request.messages else "prompt"
+        return list(request.token_ids) or await self._tokenize(field, request, 4 * self._model.context)
 
     def close(self) -> None:
         for threads in (self._short_texts, self._long_texts):
@@ -82,14 +108,12 @@ class Intake:
             **{field: value for field in limits.SAMPLING_RANGES if (value := getattr(request, field)) is not None},
             seed=secrets.randbits(64) if request.seed is None else check_range("seed", request.seed, 0, 2**64 - 1),
             logit_bias=dict(request.logit_bias),
-            logprobs=self._logprobs(request),
+            logprobs=self._logprobs("logprobs", request.logprobs),
         )
         return check_sampling(sampling)
 
-    def _logprobs(self, request: PromptedRequest) -> int | None:
-        if request.logprobs is None:
-            return None
-        return check_range("logprobs", request.logprobs, 0, min(MAX_TOP_LOGPROBS, self._model.token_limit))
+    def _logprobs(self, field: str, count: int | None) -> int | None:
+        return None if count is None else check_range(field, count, 0, min(MAX_TOP_LOGPROBS, self._model.token_limit))
 
     async def _token_ids(self, request: PromptedRequest, new_tokens: int, capacity: int) -> list[int]:
         forms = {"prompt": request.prompt is not None, "token_ids": request.token_ids, "messages": request.messages}
@@ -98,21 +122,21 @@ class Intake:
             found = " and ".join(given) or "none, or an empty list"
             raise InvalidArgument(f"give exactly one of prompt, token_ids and messages; the request has {found}")
         [field] = given
-        tokens = request.token_ids or await self._tokenize(field, request)
+        tokens = request.token_ids or await self._tokenize(field, request, self._model.context)
         if not tokens:
             raise InvalidArgument(f"{field} has no tokens")
 
         need = f"{field} has {len(tokens)} tokens" + (f" and max_tokens needs {new_tokens} more" if new_tokens else "")
         if len(tokens) + new_tokens > self._model.context:
-            raise InvalidArgument(f"{need}; the context is {self._model.context}")
+            raise ContextExceeded(f"{need}; the context is {self._model.context}", self._model.context)
         if len(tokens) + new_tokens > capacity:
-            raise CallError(ErrorKind.RESOURCE_EXHAUSTED, f"{need}; the KV pool holds {capacity}")
+            raise ContextExceeded(f"{need}; the KV pool holds {capacity}", capacity, ErrorKind.RESOURCE_EXHAUSTED)
         token_ids = list(tokens)
         check_token_ids(field, token_ids, self._model.vocab_size)  # A tokenizer too may have ids that the model lacks.
         return token_ids
 
-    async def _tokenize(self, field: str, request: PromptedRequest) -> list[int]:
-        encoder, context = self._model.encoder, self._model.context
+    async def _tokenize(self, field: str, request: PromptedRequest, context: int) -> list[int]:
+        encoder = self._model.encoder
         if not encoder:
             raise InvalidArgument(f"{field} needs a tokenizer, and this model has none; use token_ids")
         if (prompt := request.prompt) is not None:

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, normalizers
 
 from oarlock.core.errors import CheckpointError
 from oarlock.core.files import read_json
-from oarlock.serving.errors import InvalidArgument
+from oarlock.serving.errors import ContextExceeded, InvalidArgument
 from oarlock.serving.text.template import ChatTemplate, read_template_source
 
 # Two Unicode noncharacters. Put inside a special token's text, they hide it from the tokenizer's search for special
@@ -89,7 +89,7 @@ class TextEncoder:
             if characters >= len(text):
                 return list(encoding.ids)
             if len(encoding) > 2 * context:  # The margin covers a word that the cut has split.
-                raise InvalidArgument(f"{field} is far longer than the context of {context} tokens")
+                raise ContextExceeded(f"{field} is far longer than the context of {context} tokens", context)
             characters *= 4
 
 
