@@ -14,6 +14,7 @@ class Region(Enum):
     RESIDUAL = auto()
     NORMED = auto()
     SQUARES = auto()  # Partial sums for a norm whose division is deferred.
+    HEAD_SQUARES = auto()  # For norms across all heads.
     PROJECTED = auto()  # QKV, gate and up, logits.
     MIXED = auto()  # Attention's output, the MLP's intermediate, the sampler's vocabulary chunks.
     DELTA = auto()  # What is added to the residual; the tokens that need logits.

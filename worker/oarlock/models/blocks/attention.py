@@ -7,7 +7,7 @@ from oarlock.core.errors import StartupError
 from oarlock.models.blocks.block import BlockSpec, Cost
 from oarlock.models.rope import RopeSpec
 from oarlock.models.sharding import HeadShard, Shard, head_elements
-from oarlock.models.tensors import Linears, LinearSpec, Vectors, fusable, norm_weight
+from oarlock.models.tensors import Linears, LinearSpec, Vectors, VectorSpec, fusable, norm_weight
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class AttentionSpec(BlockSpec):
     window: int | None = None  # How many positions a token sees, its own included.
     softcap: float | None = None  # Scaled scores become softcap * tanh(score / softcap).
     head_norms: bool = False  # An RMSNorm with a weight over each head of Q and of K.
+    norms_across_heads: bool = False  # One over all heads of Q at once, and one over all of K.
+    sinks: bool = False  # Each head has a learned score that takes a share of its softmax.
     value_norm: bool = False  # One without a weight over each head of V.
     keys_as_values: bool = False  # V is K's projection, before its norm and RoPE.
     kv_layer: int | None = None  # An earlier layer whose keys and values this one reads, having none of its own.
@@ -54,10 +56,17 @@ class AttentionSpec(BlockSpec):
         return {role: qkv[role] for role in self.projected} | {"o": output}
 
     def vectors(self, hidden: int, shard: Shard) -> Vectors:
-        norms = [f"{role}_norm" for role in self.projected[:2] if self.head_norms]
-        return super().vectors(hidden, shard) | {
-            name: norm_weight(f"{self.module}.{name}", self.key_dim) for name in norms
-        }
+        vectors, heads, dim = super().vectors(hidden, shard), self.heads(shard), self.key_dim
+        sides = {"q": (self.query_heads, heads.queries), "k": (self.kv_heads, heads.kv)}
+        for role in self.projected[:2]:
+            name, (count, ours) = f"{self.module}.{role}_norm", sides[role]
+            if self.head_norms:
+                vectors[f"{role}_norm"] = norm_weight(name, dim)
+            elif self.norms_across_heads:
+                vectors[f"{role}_norm"] = VectorSpec(f"{name}.weight", count * dim, head_elements(ours, dim))
+        if self.sinks:
+            vectors["sinks"] = VectorSpec(f"{self.module}.sinks", self.query_heads, heads.queries, float32=True)
+        return vectors
 
     def unused_modules(self) -> tuple[str, ...]:
         names = () if self.kv_layer is None else ("k_proj", "v_proj", "k_norm", "v_norm")

@@ -1,5 +1,8 @@
 """o_proj(softmax(q k^T * scale) v), with grouped queries over a paged KV cache."""
 
+import torch
+from torch import Tensor
+
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import Heads, MatmulInput, Qkv
 from oarlock.kernels.state import StepShape
@@ -19,8 +22,11 @@ class Attention:
         self.projections = [*self._qkv_proj.projections, self._o_proj.projection]
 
         q_gain, k_gain = (loader.norm(role).gain if role in loader.vectors else None for role in ("q_norm", "k_norm"))
-        angles = loader.rope_angles(spec.rope)
-        self._heads = Heads(spec, spec.heads(context.shard), angles, loader.model.norm_eps, q_gain, k_gain)
+        if spec.norms_across_heads and q_gain is not None and k_gain is not None:
+            q_gain, k_gain = q_gain.view(-1, spec.key_dim), k_gain.view(-1, spec.key_dim)
+            context.buffers.reserve(Region.HEAD_SQUARES, torch.float32, context.limits.tokens, 2)
+        angles, sinks = loader.rope_angles(spec.rope), loader.vector("sinks") if spec.sinks else None
+        self._heads = Heads(spec, spec.heads(context.shard), angles, loader.model.norm_eps, q_gain, k_gain, sinks)
         self._kv_cache = loader.kv_cache
         self._kv_layer = loader.layer if spec.kv_layer is None else spec.kv_layer
         context.reserve(Region.MIXED, self._width)
@@ -29,6 +35,17 @@ class Attention:
     def __call__(self, x: MatmulInput, step: StepShape) -> BlockOutput:
         q, *kv = self._qkv_proj(x, step).split_with_sizes(self._qkv_widths, dim=1)
         qkv = Qkv(q, kv[0], kv[-1]) if kv else Qkv(q)
+        if self._heads.spec.norms_across_heads:
+            qkv = qkv._replace(mean_squares=self._mean_squares(q, kv[0]))
         pages, inverse_perm = self._kv_cache.layers[self._kv_layer], self._o_proj.projection.matrix.inverse_perm
         out = self._context.scratch(Region.MIXED, step.tokens, self._width)
         return self._o_proj(self._context.ops.attend(qkv, self._heads, pages, step, inverse_perm, out), step)
+
+    def _mean_squares(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Over all ranks. A KV head that several hold is counted by the first."""
+        context, spec = self._context, self._heads.spec
+        out = context.buffers.view(Region.HEAD_SQUARES, torch.float32, len(queries), 2)
+        counted = keys[:, spec.key_dim if self._heads.shard.skew else 0 :]
+        context.ops.mean_squares(queries, counted, (spec.query_heads * spec.key_dim, spec.kv_heads * spec.key_dim), out)
+        context.collectives.all_reduce(out)
+        return out
