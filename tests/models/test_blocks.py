@@ -4,7 +4,6 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from oarlock.kernels.operands import Activations, DeferredNorm
 from oarlock.kernels.state import StepShape
@@ -13,7 +12,7 @@ from oarlock.models.layers.residual import InputNorm, PendingMatmul, PostNorm, R
 from oarlock.models.sharding import Shard
 from oarlock.models.spec import HEAD, layer_prefix
 from tests.models.test_family_configs import spec_of, transformers_config
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, auto_model
 
 NORM = make_norm(torch.ones(8), 1e-5)
 
@@ -31,7 +30,7 @@ def listed_shapes(spec):
 def test_a_spec_lists_exactly_the_tensors_of_transformers(tmp_path, family):
     spec = spec_of(tmp_path, FAMILIES[family])
     with torch.device("meta"):
-        body = AutoModelForCausalLM.from_config(transformers_config(FAMILIES[family])).get_decoder()
+        body = auto_model(family).from_config(transformers_config(FAMILIES[family])).get_decoder()
     theirs = {f"model.{name}": tuple(tensor.shape) for name, tensor in body.state_dict().items()}
     ours = listed_shapes(spec)
     for name, linear in spec.modules.items():

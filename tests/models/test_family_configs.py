@@ -3,12 +3,12 @@ import json
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec, LayerInputSpec
 from oarlock.weights.sources.config import read_spec
-from tests.support.families import FAMILIES, FULL, SCALING_THRESHOLD, SLIDING
+from tests.support.families import FAMILIES, FULL, SCALING_THRESHOLD, SLIDING, auto_model
 from tests.weights.helpers import refused
 
 MODEL_TYPES = [
@@ -16,6 +16,8 @@ MODEL_TYPES = [
     "mistral",
     "qwen2",
     "qwen3",
+    "qwen2_5_vl",
+    "qwen3_vl",
     "phi3",
     "gemma3_text",
     "gemma3",
@@ -47,7 +49,7 @@ def test_a_configuration_means_the_same_after_transformers_fills_it_in(tmp_path,
 def test_each_layer_has_the_shapes_and_scale_of_transformers(tmp_path, family):
     spec = spec_of(tmp_path, FAMILIES[family])
     with torch.device("meta"):
-        layers = AutoModelForCausalLM.from_config(transformers_config(FAMILIES[family])).get_decoder().layers
+        layers = auto_model(family).from_config(transformers_config(FAMILIES[family])).get_decoder().layers
     for (heads, mlp, *_), theirs in zip(spec.layers, layers, strict=True):
         attention = theirs.self_attn
         assert (heads.key_dim, heads.query_heads // heads.kv_heads) == (
@@ -102,6 +104,11 @@ def test_phi_turns_part_of_a_head_and_switches_frequencies_under_every_name(tmp_
     assert (rope.frequencies[0], rope.long_frequencies[0]) == (1, pytest.approx(1 / 1.5))
 
 
+def test_an_early_wrapper_keeps_the_text_model_s_keys_beside_its_own(tmp_path):
+    nested = FAMILIES["qwen2.5-vl"]
+    assert spec_of(tmp_path, nested["text_config"] | {"model_type": "qwen2_5_vl"}) == spec_of(tmp_path, nested)
+
+
 def test_gemma3_never_computes_in_float16(tmp_path):
     assert spec_of(tmp_path, FAMILIES["gemma3"] | {"dtype": "float16"}).dtype == "bfloat16"
 
@@ -114,7 +121,8 @@ def test_gemma3_never_computes_in_float16(tmp_path):
         ("qwen3", {"layer_types": [FULL, "linear_attention"]}, "linear_attention"),
         ("qwen3", {"layer_types": [FULL, SLIDING]}, "layer 1 has sliding_attention"),
         ("qwen3", {"layer_types": [FULL]}, "layer_types"),
-        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [8, 12, 12]}}, "multimodal RoPE"),
+        ("mistral3", {"architectures": ["Mistral3ForTokenClassification"]}, "Mistral3ForTokenClassification"),
+        ("mistral3", {"text_config": {"model_type": "gemma2"}}, "text_config of mistral3: model_type 'gemma2'"),
         ("mistral", {"final_logit_softcapping": 30.0}, "soft-capping"),
         ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("phi4", {"partial_rotary_factor": 0.5}, "short_factor of 32 numbers"),

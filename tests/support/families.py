@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.checkpoints import TINY_LLAMA
 
@@ -15,14 +15,15 @@ _ORIGINAL = {"original_max_position_embeddings": SCALING_THRESHOLD}
 _GEMMA3 = {"head_dim": 128, "query_pre_attn_scalar": 168, "sliding_window": 37}
 _GEMMA4 = {"vocab_size_per_layer_input": 256, "sliding_window": 41, "final_logit_softcapping": 6.0}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_VISION = {"num_heads": 1, "out_hidden_size": 256, "patch_size": 2}
 
 
 def _model(model_type, **keys):
     return {"model_type": model_type} | _COMMON | keys
 
 
-def _multimodal(model_type, vision, **keys):
-    return {"model_type": model_type, "text_config": _COMMON | keys, "vision_config": _VISION | vision}
+def _multimodal(wrapper, vision, **keys):
+    return {"model_type": wrapper, "text_config": _COMMON | keys, "vision_config": _VISION | vision}
 
 
 FAMILIES = {
@@ -46,6 +47,14 @@ FAMILIES = {
         rope_scaling={"rope_type": "yarn", "factor": 5.12} | _ORIGINAL,
     ),
     "qwen3": _model("qwen3", head_dim=128, tie_word_embeddings=True, rope_theta=1e6),
+    "qwen2.5-vl": _multimodal("qwen2_5_vl", _QWEN_VISION, rope_scaling={"type": "mrope", "mrope_section": [8, 12, 12]}),
+    "qwen3-vl": _multimodal(
+        "qwen3_vl",
+        _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+        head_dim=64,
+        rope_scaling={"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True},
+    ),
+    "mistral3": _multimodal("mistral3", {"head_dim": 16}, model_type="mistral") | {"tie_word_embeddings": False},
     "phi3": _model("phi3", hidden_size=288, num_attention_heads=3, num_key_value_heads=3, sliding_window=47),
     "phi4": _model(
         "phi3",
@@ -118,16 +127,20 @@ FAMILIES = {
 }
 
 
+def auto_model(name):
+    return AutoModelForImageTextToText if "vision_config" in FAMILIES[name] else AutoModelForCausalLM
+
+
 def write_family(name, folder, **overrides):
     """Saves the model in bfloat16, with no tokenizer, and returns what was saved as a float32 transformers model."""
     config = AutoConfig.for_model(**copy.deepcopy(FAMILIES[name] | overrides))
-    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    model = auto_model(name).from_config(config).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     scalars = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("layer_scalar")]
     for key, tensor in [*model.named_parameters(), *scalars]:
         tensor.normal_(*_distribution(config.model_type, key, tensor.shape), generator=generator)
     model.to(torch.bfloat16).save_pretrained(folder)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return auto_model(name).from_pretrained(folder, dtype=torch.float32)
 
 
 def _distribution(model_type, key, shape):

@@ -15,9 +15,8 @@ _BODY_PREFIXES = ("model.", "model.language_model.", "language_model.model.", "l
 _HEAD_PREFIXES = ("", "language_model.")
 
 _IN_LAYER = re.compile(r"layers\.(\d+)\.(.+)")
-_OTHER_MODALITY = re.compile(
-    r"(model\.)?(vision_tower|vision_embedder|embed_vision|multi_modal_projector|audio_tower|embed_audio)\."
-)
+_OTHER_MODALITY = re.compile(r"(model\.)?(language_model\.)?\w*(vision|visual|image|audio|projector|connector)")
+_DRAFT_HEAD = re.compile(r"(model\.|language_model\.)*mtp\.")
 # Calibration for a quantized KV cache, which has no bearing on the weights.
 _KV_CACHE_SCALE = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob|output)_(scale|zero_point)$")
 
@@ -62,7 +61,9 @@ def stored_module(spec: ModelSpec, name: str, exists: Callable[[str], bool]) -> 
 
 def is_unused(spec: ModelSpec, tensor_name: str) -> bool:
     """Whether the tensor cannot change the text model's output, whatever it holds."""
-    if _OTHER_MODALITY.match(tensor_name) or ".rotary_emb." in tensor_name or _KV_CACHE_SCALE.search(tensor_name):
+    if _OTHER_MODALITY.match(tensor_name) or _DRAFT_HEAD.match(tensor_name):
+        return True
+    if ".rotary_emb." in tensor_name or _KV_CACHE_SCALE.search(tensor_name):
         return True
     match = _IN_LAYER.search(tensor_name)
     if match is None:

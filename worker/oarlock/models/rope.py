@@ -17,7 +17,6 @@ from oarlock.models.fields import Positive, parse, refuse_features, unsupported
 Frequencies = NDArray[np.float32]
 
 _UNSUPPORTED = {
-    "mrope_section": "multimodal RoPE",
     "llama_4_scaling_beta": "scaling queries by position",
     "short_mscale": "a magnitude for each length",
     "long_mscale": "a magnitude for each length",
@@ -67,6 +66,8 @@ def parse_rope(keys: dict[str, Any], max_context: int, may_be_partial: bool, whe
         raise CheckpointError(f"{where}: RoPE parameters that differ by layer are not supported in this family")
     refuse_features(keys, _UNSUPPORTED, where)
     kind = keys.get("rope_type") or keys.get("type", "default")  # The second is the older name.
+    # Multimodal RoPE deals the frequencies out to three axes, and a text token has one position on all of them.
+    kind = "default" if kind == "mrope" else kind
     fixed = {"rope_type": kind, "max_position_embeddings": max_context}
     rope = parse({"original_max_position_embeddings": max_context} | keys | fixed, RopeKeys, where)
     if kind not in _SCALINGS:

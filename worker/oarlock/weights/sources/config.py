@@ -18,6 +18,7 @@ from oarlock.weights.quantization import read_quantization
 from oarlock.weights.sources.shards import has_weights, open_tensors
 
 _DTYPES: dict[str, DType | None] = {"bfloat16": "bfloat16", "float16": "float16", "float32": None}
+_GENERATORS = ("ForConditionalGeneration", "ForCausalLM")  # Other wrappers classify or embed.
 # Each is refused, unless the family has a field for it.
 _FEATURES = {
     "enable_moe_block": "a mixture of experts",
@@ -66,13 +67,12 @@ def read_config(folder: Path, undeclared_dtype: DType = "bfloat16") -> ModelSpec
     header = parse(values, _Header, where)
     family, dtype = _family(header, where), _dtype(header, where)
     read_quantization(folder)  # Refuses an unknown method.
-    if header.model_type in family.wrapper_types:
-        # The head belongs to the outer model.
-        values = (header.text_config or {}) | {"tie_word_embeddings": values.get("tie_word_embeddings") is not False}
-        text_type, where = f"{header.model_type}_text", f"{where}: text_config"
-        header = parse(values, _Header, where)
-        if header.model_type not in (None, text_type):
-            raise unsupported(where, "model_type", header.model_type, [text_type])
+    if header.model_type not in family.model_types:
+        values = _text_values(values, header, family)
+        where += "" if header.text_config is None else ": text_config"
+        wrapper, header = header.model_type, parse(values, _Header, where)
+        if header.model_type not in (None, wrapper, f"{wrapper}_text", *family.model_types):
+            raise unsupported(where, "model_type", header.model_type, family.model_types)
     if not header.is_causal:
         raise unsupported(where, "is_causal", False, [True])
     refuse_features(values, {key: _FEATURES[key] for key in _FEATURES if key not in family.__struct_fields__}, where)
@@ -80,14 +80,29 @@ def read_config(folder: Path, undeclared_dtype: DType = "bfloat16") -> ModelSpec
 
 
 def _family(header: _Header, where: str) -> type[Family]:
-    families = families_by_model_type()
-    if header.model_type is None or header.model_type not in families:
+    """That of the model, or of the text model inside a multimodal wrapper."""
+    families, inner = families_by_model_type(), (header.text_config or {}).get("model_type")
+    if header.model_type in families:
+        family = families[header.model_type]
+        for name in header.architectures or []:
+            if name.lower() not in map(str.lower, family.architectures):  # Early conversions wrote LLaMA.
+                raise unsupported(where, "architectures", name, family.architectures)
+        return family
+    if header.text_config is None or header.model_type is None:
         raise unsupported(where, "model_type", header.model_type, families)
-    family = families[header.model_type]
+    if not isinstance(inner, str) or inner not in families:
+        raise unsupported(f"{where}: text_config of {header.model_type}", "model_type", inner, families)
     for name in header.architectures or []:
-        if name.lower() not in map(str.lower, family.architectures):  # Early conversions wrote LLaMA.
-            raise unsupported(where, "architectures", name, family.architectures)
-    return family
+        if not name.endswith(_GENERATORS):
+            raise unsupported(where, "architectures", name, [f"*{ending}" for ending in _GENERATORS])
+    return families[inner]
+
+
+def _text_values(values: dict[str, Any], wrapper: _Header, family: type[Family]) -> dict[str, Any]:
+    """Early wrappers keep them beside their own. The head belongs to the wrapper, which has the last word on it."""
+    text, key = values if wrapper.text_config is None else wrapper.text_config, "tie_word_embeddings"
+    tied = values.get(key)
+    return text | {key: (text.get(key) or family().tie_word_embeddings) if tied is None else tied}
 
 
 def _dtype(header: _Header, where: str) -> DType | None:
