@@ -1,7 +1,7 @@
 # For the KubeRay operator: a head with no GPU, and two workers with eight each.
 #   kubectl create secret generic oarlock-ray --from-literal=token="$(openssl rand -hex 32)"
 #   kubectl apply -f cluster/kuberay.yaml
-#   kubectl exec HEAD_POD -- oarlock serve /models/MODEL --gpus 8 --replicas 2 --ray-address auto
+#   kubectl exec HEAD_POD -- oarlock serve /models/MODEL --gpus 8 --replicas 2 --ray-address auto --host 127.0.0.1
 #   kubectl port-forward HEAD_POD 50051
 # Name an image that has oarlock[server], and a volume claim that holds the model.
 apiVersion: ray.io/v1
@@ -12,6 +12,8 @@ spec:
   headGroupSpec:
     rayStartParams:
       num-gpus: "0"
+      include-dashboard: "false"
+      node-manager-port: &raylet "6380"
     template:
       spec:
         volumes: &volumes
@@ -30,6 +32,17 @@ spec:
               - {name: RAY_worker_niceness, value: "0"}
             volumeMounts:
               - {name: models, mountPath: /models, readOnly: true}
+            # KubeRay's own probes ask a dashboard agent with wget, and the image has neither. These ask the raylet,
+            # which listens once it has joined the cluster.
+            startupProbe:
+              tcpSocket: {port: 6380}
+              periodSeconds: 2
+              failureThreshold: 300
+            readinessProbe:
+              tcpSocket: {port: 6380}
+            livenessProbe:
+              tcpSocket: {port: 6380}
+              failureThreshold: 6
             resources:
               limits: {cpu: 4, memory: 16Gi}
   workerGroupSpecs:
@@ -37,7 +50,8 @@ spec:
       replicas: 2
       minReplicas: 2
       maxReplicas: 2
-      rayStartParams: {}
+      rayStartParams:
+        node-manager-port: *raylet
       template:
         spec:
           volumes: *volumes

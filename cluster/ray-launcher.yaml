@@ -8,8 +8,6 @@ provider:
   worker_ips: [10.0.0.2]
 auth:
   ssh_user: ubuntu
-min_workers: 1
-max_workers: 1
 file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 setup_commands:
