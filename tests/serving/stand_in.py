@@ -60,7 +60,7 @@ class StandIn(threading.Thread):
         self.channel = Channel.connect(address, secret, receives=ToReplica)
         self.control = Channel.connect(control_address, secret, receives=ToControl)
         self.script, self.capacity, self.step_seconds, self.burst = script, capacity, step_seconds, burst
-        self.requests, self.cancelled, self.open, self.adapters = [], [], {}, {}
+        self.requests, self.cancelled, self.started, self.open, self.adapters = [], [], [], {}, {}
         self.alive, self.heartbeating, self.stepping, self.progress = True, True, True, 0
 
     def run(self):
@@ -81,7 +81,8 @@ class StandIn(threading.Thread):
             if output.finish:
                 del self.open[output.id]
         self.progress += 1
-        self.channel.send(Outputs(outputs, used_pages=len(self.open), running=len(self.open)))
+        started, self.started = self.started, []
+        self.channel.send(Outputs(outputs, len(self.open), running=len(self.open), started=started))
 
     def answer_control(self):
         """An adapter whose weights are b"broken" is refused."""
@@ -106,6 +107,7 @@ class StandIn(threading.Thread):
             del self.adapters[message.id]
         else:
             self.requests.append(message)
+            self.started.append(message.id)
             self.open[message.id] = self.steps(message)
 
     def steps(self, request):

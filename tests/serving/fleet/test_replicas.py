@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from oarlock.core.messages import Heartbeat, RankStatus
+from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Heartbeat, RankStatus
 from oarlock.serving.fleet.watchdog import Hang, Watchdog
 from tests.cli.process import COMMAND
 from tests.serving.expect import eventually, health, status
@@ -124,6 +124,39 @@ def test_slow_work_is_no_hang_and_silence_names_its_rank():
         for tick in range(9):
             watchdog.hear(heartbeat(0, tick))
             watchdog.tick(1, limit=8, has_work=False)
+
+
+def test_a_slow_load_is_no_hang_and_one_that_stands_still_is():
+    watchdog = Watchdog(ranks=2, step_tokens=2048)
+    for tick in range(200):
+        for rank, progress in enumerate([0, tick // 20]):
+            watchdog.hear(Heartbeat(RankStatus(rank, "host", 1, "cpu"), progress))
+        watchdog.tick_loading(1, limit=8)
+    with pytest.raises(Hang, match="loading hung: no rank moved for 24 s"):
+        for _ in range(5):
+            watchdog.tick_loading(1, limit=8)
+
+
+@pytest.mark.parametrize("stage", ["loading", "adapter"])
+def test_a_replica_that_sends_heartbeats_and_never_gets_ready_is_replaced(drive_crew, monkeypatch, tmp_path, stage):
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        (tmp_path / name).write_text("{}")
+    monkeypatch.setattr("oarlock.serving.fleet.replica.HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr("oarlock.serving.fleet.replica._ADAPTER_PATIENCE", 3)
+    monkeypatch.setattr("oarlock.serving.fleet.fleet._RELOAD_PATIENCE", 1)
+    run = StandIn.run
+
+    def stall_once(replica):
+        monkeypatch.setattr(StandIn, "run", run)
+        replica.control.receive = lambda wait: []
+        replica.answer_control() if stage == "loading" else run(replica)
+
+    with drive_crew(counting, settings={"hang_seconds": 0.5, "lora": (f"a={tmp_path}",)}) as (client, crew):
+        monkeypatch.setattr(StandIn, "run", stall_once)
+        crew[0].alive = False
+        eventually(lambda: len(crew) > 1)
+        assert client.generate(token_ids=[5], max_tokens=2, adapter="a").token_ids == [10, 11]
+        assert len(crew) >= 3 and not crew[1].requests
 
 
 @pytest.mark.parametrize("replicas", [1, 3])

@@ -46,6 +46,8 @@ class Outputs(Struct, frozen=True, tag=True):
     draft_tokens: int = 0  # Since the replica started, as is the next.
     accepted_tokens: int = 0
     running: int = 0  # Requests that hold a slot.
+    preemptions: int = 0  # Since the replica started.
+    started: list[int] = []  # The ids of requests that have got their first slot since the previous message.
 
 
 class AdapterPiece(Struct, frozen=True, tag=True):
@@ -78,7 +80,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
     """Sent every HEARTBEAT_SECONDS."""
 
     status: RankStatus
-    progress: int  # It stands still only while the rank is idle or stuck.
+    progress: int  # It stands still only while the rank is idle or stuck, in loading too.
 
 
 ToReplica = Request | Cancel | DropAdapter

@@ -30,6 +30,8 @@ from oarlock.models.spec import ModelSpec
 if TYPE_CHECKING:  # Heartbeats start before torch is imported, so that a hang in that import is seen too.
     from oarlock.weights.formats.lora import Adapter
 
+_MOVED_BYTES = 4 << 20
+
 
 class Control:
     """Make it on the thread that will run the steps."""
@@ -42,6 +44,7 @@ class Control:
         self._step_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._channel = Channel.connect(config.control_address, config.secret, ToControl)
         self._sending = threading.Lock()
+        self._loading_moves = self._resident_bytes = 0
         for job in (self._send_heartbeats, self._read_adapters):
             threading.Thread(target=job, daemon=True).start()
 
@@ -58,11 +61,20 @@ class Control:
             self._channel.send(message)
 
     def _send_heartbeat(self) -> None:
-        # A step on a CPU may take minutes, so there any computing counts. Waiting for a stuck GPU computes too.
-        progress = time.clock_gettime_ns(self._step_clock) if self._config.device == "cpu" else self.steps
         if (status := self._status).total_bytes:
             status = replace(status, used_bytes=status.used_bytes + self._own_bytes())
-        self._send(Heartbeat(status, progress))
+        self._send(Heartbeat(status, self._step_progress() if status.total_bytes else self._loading_progress()))
+
+    def _step_progress(self) -> int:
+        # A step on a CPU may take minutes, so there any computing counts. Waiting for a stuck GPU computes too.
+        return time.clock_gettime_ns(self._step_clock) if self._config.device == "cpu" else self.steps
+
+    def _loading_progress(self) -> int:
+        """Importing, reading weights and compiling all take or free memory. A rank that waits or spins does not."""
+        resident = psutil.Process().memory_info().rss
+        if abs(resident - self._resident_bytes) > _MOVED_BYTES:
+            self._loading_moves, self._resident_bytes = self._loading_moves + 1, resident
+        return self._loading_moves
 
     def _own_bytes(self) -> int:
         if self._config.device == "cpu":

@@ -79,6 +79,7 @@ def status(fleet: Fleet) -> pb.Status:
 
 def _replica_status(replica: ReplicaStatus) -> pb.ReplicaStatus:
     fields = to_builtins(replica)
+    del fields["preemptions"]  # Only a metric.
     return pb.ReplicaStatus(guesses=fields.pop("draft_tokens"), right_guesses=fields.pop("accepted_tokens"), **fields)
 
 

@@ -27,12 +27,14 @@ from oarlock.core.messages import (
 from oarlock.core.settings import Settings
 from oarlock.core.tasks import race
 from oarlock.serving.errors import CallError, ErrorKind
-from oarlock.serving.fleet.watchdog import Watchdog
+from oarlock.serving.fleet.watchdog import Hang, Watchdog
 
 if TYPE_CHECKING:
     from oarlock.serving.fleet.router import TrackedRequest
 
 log = logging.getLogger(__name__)
+
+_ADAPTER_PATIENCE = 10  # Times --hang-seconds.
 
 
 class Replica:
@@ -45,12 +47,13 @@ class Replica:
         self._listener, self._control_listener = AsyncListener(self.secret, host), AsyncListener(self.secret, host)
         self.address, self.control_address = self._listener.address, self._control_listener.address
         self.requests: dict[int, TrackedRequest] = {}
-        self.used_pages = self.draft_tokens = self.accepted_tokens = self.running = 0
+        self.used_pages = self.draft_tokens = self.accepted_tokens = self.running = self.preemptions = 0
         self._settings = settings
         self._channel: AsyncChannel | None = None
         self._controls: list[AsyncChannel] = []
         self._controlled = asyncio.Event()
         self._loaded = False
+        self._reading_seconds: float | None = None  # Since the latest piece of an adapter that is being read.
         self._watchdog = Watchdog(settings.gpus, settings.step_tokens)
         self._answers: asyncio.Queue[AdapterRead | None] = asyncio.Queue()  # None once closed.
 
@@ -64,8 +67,14 @@ class Replica:
         async def tick() -> NoReturn:
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)
-                limit = self._settings.hang_seconds * (1 if self._loaded else loading_patience)
-                self._watchdog.tick(HEARTBEAT_SECONDS, limit, has_work=bool(self.requests))
+                if self._loaded:
+                    self._watchdog.tick(HEARTBEAT_SECONDS, self._settings.hang_seconds, has_work=bool(self.requests))
+                else:
+                    self._watchdog.tick_loading(HEARTBEAT_SECONDS, self._settings.hang_seconds * loading_patience)
+                if self._reading_seconds is not None:
+                    self._reading_seconds += HEARTBEAT_SECONDS
+                    if self._reading_seconds > (limit := self._settings.hang_seconds * _ADAPTER_PATIENCE):
+                        raise Hang(f"reading an adapter hung: a rank gave no answer for {limit:g} s")
 
         await race(tick(), *(self._listen_to_a_rank() for _ in range(self._settings.gpus)))
 
@@ -75,6 +84,7 @@ class Replica:
         self._listener.close()
         while not self._loaded:
             for message in await self._channel.receive():
+                self._watchdog.note_progress()
                 if isinstance(message, Progress):
                     on_progress(message)
                 elif isinstance(message, Ready):
@@ -90,15 +100,19 @@ class Replica:
 
     async def read_adapter(self, messages: Sequence[ToControl]) -> str | None:
         """Has every rank read an adapter, one at a time. Returns what is wrong with it."""
-        for message, control in itertools.product(messages, self._controls):
-            control.send(message)
-            await control.drain()
-        error = None
-        for _ in self._controls:
-            if (answer := await self._answers.get()) is None:
-                raise ChannelClosed
-            error = error or answer.error
-        return error
+        try:
+            for message, control in itertools.product(messages, self._controls):
+                self._reading_seconds = 0
+                control.send(message)
+                await control.drain()
+            error = None
+            for _ in self._controls:
+                if (answer := await self._answers.get()) is None:
+                    raise ChannelClosed
+                error = error or answer.error
+            return error
+        finally:
+            self._reading_seconds = None
 
     def send(self, message: ToReplica) -> None:
         assert self._channel
@@ -144,7 +158,10 @@ class Replica:
     def _deliver(self, message: Outputs) -> None:
         self.used_pages, self.running = message.used_pages, message.running
         self.draft_tokens, self.accepted_tokens = message.draft_tokens, message.accepted_tokens
-        requests = self.requests
+        requests, self.preemptions = self.requests, message.preemptions
+        for request_id in message.started:
+            if tracked := requests.get(request_id):
+                tracked.recipient.note_start()
         for output in message.outputs:
             if tracked := requests.pop(output.id, None) if output.finish else requests.get(output.id):
                 tracked.output_ids += output.token_ids

@@ -20,6 +20,7 @@ class ReplicaStatus(Struct):
     total_pages: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    preemptions: int = 0
 
 
 def replica_statuses(fleet: Fleet) -> list[ReplicaStatus]:
@@ -34,5 +35,6 @@ def _describe(slot: ReplicaSlot, up: bool) -> ReplicaStatus:
             status.open_requests, status.used_pages = len(replica.requests), replica.used_pages
             status.running_requests = min(replica.running, status.open_requests)  # It hears of a cancel later.
             status.draft_tokens, status.accepted_tokens = replica.draft_tokens, replica.accepted_tokens
+            status.preemptions = replica.preemptions
             status.total_pages = replica.ready.kv_tokens // PAGE_TOKENS
     return status

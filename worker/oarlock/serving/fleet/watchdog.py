@@ -3,6 +3,7 @@
 from oarlock.core.messages import Heartbeat
 
 _USUAL_STEP_TOKENS = 2048  # A step with a larger budget may take that much longer.
+_STALL_PATIENCE = 3  # Connecting to other hosts shows no progress, and may take longer than any silence.
 
 
 class Hang(Exception):
@@ -18,17 +19,29 @@ class Watchdog:
         self._silent_seconds = [0.0] * ranks
         self._still_seconds = 0.0
 
+    def note_progress(self) -> None:
+        self._still_seconds = 0
+
     def hear(self, heartbeat: Heartbeat) -> None:
         rank = heartbeat.status.rank
         if rank not in self.heartbeats or self.heartbeats[rank].progress != heartbeat.progress:
-            self._still_seconds = 0
+            self.note_progress()
         self.heartbeats[rank] = heartbeat
         self._silent_seconds[rank] = 0
 
     def tick(self, seconds: float, limit: float, has_work: bool) -> None:
-        self._silent_seconds = [silent + seconds for silent in self._silent_seconds]
+        self._note_silence(seconds, limit)
         self._still_seconds = self._still_seconds + seconds if has_work else 0
-        if (longest := max(self._silent_seconds)) > limit:
-            raise Hang(f"rank {self._silent_seconds.index(longest)} hung: it was silent for {limit:g} s")
         if self._still_seconds > limit * self._step_patience + seconds:  # A tick later, since silence names the rank.
             raise Hang(f"a step hung: no rank moved for {self._still_seconds:g} s")
+
+    def tick_loading(self, seconds: float, limit: float) -> None:
+        self._note_silence(seconds, limit)
+        self._still_seconds += seconds
+        if self._still_seconds > limit * _STALL_PATIENCE:
+            raise Hang(f"loading hung: no rank moved for {limit * _STALL_PATIENCE:g} s")
+
+    def _note_silence(self, seconds: float, limit: float) -> None:
+        self._silent_seconds = [silent + seconds for silent in self._silent_seconds]
+        if (longest := max(self._silent_seconds)) > limit:
+            raise Hang(f"rank {self._silent_seconds.index(longest)} hung: it was silent for {limit:g} s")

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oarlock.api.limits import MAX_ID_CHARACTERS, MAX_OPEN_CALLS
 from oarlock.core.settings import Settings
@@ -25,6 +25,8 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0  # Over all choices.
+    finishes: list[tuple[str, int]] = field(default_factory=list)  # Each finished choice's reason and length.
+    started_at: float | None = None  # When it first had a slot.
     first_token_at: float | None = None
     seconds_between_tokens: float | None = None  # The first choice's mean.
 

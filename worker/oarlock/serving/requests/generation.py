@@ -58,6 +58,9 @@ class Generation:
         """For a task other than the one that iterates."""
         self.fail(CallError(ErrorKind.CANCELLED, "the request was aborted"))
 
+    def note_start(self) -> None:
+        self._job.usage.started_at = self._job.usage.started_at or time.monotonic()
+
     def add(self, index: int, output: Output) -> None:
         choice = self._choices[index]
         if output.finish == "non_finite":
@@ -72,6 +75,8 @@ class Generation:
         if choice.finish:
             if not index:
                 self._time_tokens()
+            if self._generates:
+                self._job.usage.finishes.append((choice.finish, len(self._tracked[index].output_ids)))
             self._router.cancel(self._tracked[index])  # After a stop string it is still running.
             self._sendable[choice] = None
             self._wake.set()
