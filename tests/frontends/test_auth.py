@@ -1,6 +1,8 @@
 """Keys, certificates and tenants."""
 
+import shutil
 import ssl
+from contextlib import suppress
 
 import grpc
 import pytest
@@ -25,6 +27,7 @@ def test_only_loopback_may_be_open_to_all(host):
 def test_settings_that_cannot_guard_are_refused(tmp_path):
     server, issue = write_certificates(tmp_path / "tls")
     (empty := tmp_path / "empty").write_text("# none\n\n")
+    (spaced := tmp_path / "spaced").write_text("one\ntwo # The other team\n")
     for words, settings in [
         ("not loopback", server | {"tls_client_ca": None, "host": "192.0.2.1"}),
         ("both", {"tls_client_ca": server["tls_client_ca"]}),
@@ -33,6 +36,8 @@ def test_settings_that_cannot_guard_are_refused(tmp_path):
         ("no key", {"api_key_file": str(empty)}),
         ("cannot be read", {"api_key_file": str(tmp_path / "absent")}),
         ("printable", {"api_key": ("",)}),
+        ("spaced, line 2: a key must", {"api_key_file": str(spaced)}),
+        ("needs --api-key", {"metrics_key": ("m",)}),
     ]:
         with pytest.raises(StartupError, match=words):
             Access(Settings(model="m", **settings))
@@ -91,6 +96,54 @@ def test_client_certificates_guard_every_port_and_name_tenants(drive_crew, tmp_p
         assert http(f"{crew.driver.metrics_url}/metrics", tls=tls)[0] == 200
     one, two, again = (request.cache_salt for request in crew[0].requests)
     assert one == again != two
+
+
+def test_a_metrics_key_reads_metrics_and_nothing_else(drive_crew):
+    settings = {"api_key": ("k",), "metrics_key": ("m",), "metrics_port": 0, "openai_port": 0}
+    with drive_crew(settings=settings) as (anonymous, crew), Client(anonymous.address, api_key="m") as client:
+        assert [http(f"{crew.driver.metrics_url}/metrics", key=key)[0] for key in "kmx"] == [200, 200, 401]
+        assert http(f"{crew.driver.http_url}/v1/models", key="m")[0] == 401
+        for call in (client.status, client.model_info, lambda: client.generate("a")):
+            with status("UNAUTHENTICATED", "only read metrics"):
+                call()
+
+
+def test_keys_and_certificates_reload_on_every_port_or_not_at_all(drive_crew, tmp_path):
+    (server, issue), (new_server, new_issue) = (write_certificates(tmp_path / name) for name in ("old", "new"))
+    old, new = issue("caller") | {"ca_file": shutil.copy(server["tls_client_ca"], tmp_path)}, new_issue("caller")
+    (keys := tmp_path / "keys").write_text("old")
+
+    def answers(options, key):
+        """Of gRPC, and of HTTP."""
+        tls, grpc_status, http_status = ssl.create_default_context(cafile=options["ca_file"]), "OK", None
+        tls.load_cert_chain(options["cert_file"], options["key_file"])
+        with suppress(OSError):
+            http_status = http(f"{crew.driver.metrics_url}/metrics", key=key, tls=tls)[0]
+        with Client(plain.address, api_key=key, **options) as client:
+            try:
+                client.model_info()
+            except grpc.RpcError as error:
+                grpc_status = error.code().name
+        return grpc_status, http_status
+
+    settings = server | {"api_key_file": str(keys), "metrics_port": 0}
+    with (
+        drive_crew(context=10**6, settings=settings) as (plain, crew),
+        Client(plain.address, api_key="old", **old) as own,
+    ):
+        next(stream := own.stream("a"))
+        keys.write_text("new")
+        shutil.copy(new_server["tls_cert"], server["tls_cert"])
+        with pytest.raises(StartupError, match="--tls-key"):
+            crew.driver.service.model.access.reload()
+        assert answers(old, "old") == ("OK", 200)
+        for name, file in new_server.items():
+            shutil.copy(file, server[name])
+        crew.driver.service.model.access.reload()
+        assert answers(new, "new") == ("OK", 200)
+        assert answers(new, "old") == ("UNAUTHENTICATED", 401)
+        assert answers(old | {"ca_file": new["ca_file"]}, "new") == ("UNAVAILABLE", None)
+        assert crew[0].open and next(stream).text
 
 
 @pytest.mark.parametrize("options", [{"api_key": "two\nlines"}, {"cert_file": "alone.pem"}, {"ssl": True}])

@@ -60,6 +60,13 @@ def test_metrics_count_calls_tokens_and_the_queue(drive_crew):
             ("oarlock_output_tokens_total",): 6,
             ("oarlock_first_token_seconds_count",): 1,
             ("oarlock_between_tokens_seconds_count",): 1,
+            ("oarlock_queue_seconds_count",): 1,
+            ("oarlock_call_seconds_count",): 1,
+            ("oarlock_prompt_length_tokens_sum",): 20,
+            ("oarlock_output_length_tokens_bucket", "2.0"): 0,
+            ("oarlock_output_length_tokens_bucket", "4.0"): 2,
+            ("oarlock_finishes_total", "length"): 2,
+            ("oarlock_preemptions_total", "0"): 0,
             ("oarlock_total_pages", "0"): 256,
             ("oarlock_queued_requests",): 0,
         }

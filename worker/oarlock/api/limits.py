@@ -17,6 +17,14 @@ MAX_ADAPTERS = 256
 MAX_ADAPTER_NAME_CHARACTERS = 256
 MAX_ADAPTER_BYTES = 4 << 30
 
+# Of request bodies.
+UPLOAD_SECONDS, KEYLESS_UPLOAD_SECONDS = 60.0, 5.0
+MAX_UPLOADS = 8  # That one client sends at once.
+UNCOUNTED_BODY_BYTES = 1 << 20  # The queue's limit bounds so much of each.
+MAX_HELD_BYTES = 1 << 30  # The rest, over all open calls. One client may have a quarter.
+MAX_FIELDS = 1 << 17  # In a gRPC request, at any depth. A packed list of numbers is one.
+MAX_PACKED_BYTES = 8 << 20
+
 # In entries: a token is one, and so is each likeliest token listed beside it.
 MAX_REPLY_ENTRIES = 1 << 21
 MAX_UNREAD_ENTRIES = 1 << 15  # For each choice of a stream.

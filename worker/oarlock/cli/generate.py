@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     stdout, key = sys.stdout, secrets.token_hex()
     # This server has one caller, whatever the environment says of the machine's usual one.
     unused = dict.fromkeys(["api_key_file", "tls_cert", "tls_key", "tls_client_ca", "metrics_port", "openai_port"])
-    settings = replace(read_settings(args), host=LOOPBACK, api_key=(key,), **unused)
+    settings = replace(read_settings(args), host=LOOPBACK, api_key=(key,), metrics_key_file=None, **unused)
     start_logging(settings.log_format)
 
     async def answer(address: str) -> None:

@@ -40,6 +40,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     metrics_port: Annotated[Port | None, Meta(description="serve Prometheus metrics here, at /metrics")] = None
     api_key: Annotated[tuple[str, ...], Meta(description="a key that callers must send; repeatable")] = ()
     api_key_file: Annotated[File | None, Meta(description="a file with one API key a line")] = None
+    metrics_key: Annotated[tuple[str, ...], Meta(description="a key that can only read metrics; repeatable")] = ()
+    metrics_key_file: Annotated[File | None, Meta(description="a file with one such key a line")] = None
     tls_cert: Annotated[File | None, Meta(description="the server's certificate chain, in PEM")] = None
     tls_key: Annotated[File | None, Meta(description="the private key of --tls-cert")] = None
     tls_client_ca: Annotated[File | None, Meta(description="require client certificates from this authority")] = None

@@ -4,7 +4,9 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
+from oarlock.frontends.grpc.gate import Gate
 from oarlock.frontends.grpc.server import add_services, server_credentials
 from oarlock.frontends.listening import bind_grpc
 from oarlock.serving.model import ServedModel
@@ -27,9 +29,9 @@ class Driver:
 async def open_driver(model: ServedModel) -> AsyncIterator[Driver]:
     """Listens at once, and takes calls from when its fleet opens. Leave it after the replicas have been let go."""
     settings = model.settings
-    server, address = bind_grpc(settings.host, settings.port, server_credentials(settings))
-    model.access.warn_of_clear_keys()
     service = Service(model)
+    server, address = bind_grpc(settings.host, settings.port, server_credentials(model.access), Gate(service))
+    model.access.warn_of_clear_keys()
     add_services(server, service)
     await service.fleet.report_health()
     await server.start()
@@ -54,9 +56,8 @@ def _open_metrics(service: Service, port: int) -> AbstractAsyncContextManager[st
 
     model, metrics = service.model, Metrics(service.fleet)
     service.admission.observer = metrics.observe
-    return open_http(
-        model.settings.host, port, model.access, guarded("/metrics", model.access.identify, metrics.answer)
-    )
+    identify = partial(model.access.identify, metrics=True)
+    return open_http(model.settings.host, port, model.access, guarded("/metrics", identify, metrics.answer))
 
 
 def _open_apis(service: Service, port: int) -> AbstractAsyncContextManager[str]:

@@ -1,7 +1,9 @@
 """Opening ports."""
 
 import errno
+import resource
 import socket
+from typing import Any
 
 import grpc
 
@@ -16,14 +18,25 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),  # Finds clients that vanished, and so frees their requests.
     ("grpc.server.max_pending_requests", 2 * MAX_OPEN_CALLS),  # By default, part of a burst over 1,000 is cancelled.
     ("grpc.server.max_pending_requests_hard_limit", 2 * MAX_OPEN_CALLS),
+    ("grpc.http2.bdp_probe", 0),  # Or a caller could send megabytes of each request before we ask for it.
+    ("grpc.max_connection_idle_ms", 300_000),  # With no call open. A client connects again by itself.
 ]
+HANDSHAKE_SECONDS = 10
 
 
-def bind_grpc(host: str, port: int, credentials: grpc.ServerCredentials | None) -> tuple[grpc.aio.Server, str]:
-    """A server that has yet to be started, and its HOST:PORT."""
-    if _is_taken(host, port):
-        raise cannot_listen(host, port)
-    server, address = grpc.aio.server(options=_OPTIONS), join_address(host, port)
+def bind_grpc(
+    host: str, port: int, credentials: grpc.ServerCredentials | None, gate: Any
+) -> tuple[grpc.aio.Server, str]:
+    """A server that has yet to be started, and its HOST:PORT. `gate` intercepts every call."""
+    check_ports(host, [port])
+    _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+    options = [
+        *_OPTIONS,
+        ("grpc.server_handshake_timeout_ms", 1000 * HANDSHAKE_SECONDS),
+        ("grpc.max_allowed_incoming_connections", min(descriptors // 2, 2**30)),  # A rebuild needs some too.
+    ]
+    server, address = grpc.aio.server(options=options, interceptors=[gate]), join_address(host, port)
     try:
         bound = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError as error:
@@ -31,14 +44,26 @@ def bind_grpc(host: str, port: int, credentials: grpc.ServerCredentials | None) 
     return server, join_address(host, bound)
 
 
-def _is_taken(host: str, port: int) -> bool:
+def check_ports(host: str, ports: list[int | None]) -> None:
     """gRPC is content to get any one of a name's addresses, while another server answers on the rest."""
+    for port in ports:
+        if port is not None and ((port and ports.count(port) > 1) or not _can_listen(host, port)):
+            raise cannot_listen(host, port)
+
+
+def _can_listen(host: str, port: int) -> bool:
     try:
-        for family, *_, address in socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM):
+        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False
+    failures = []
+    for family, *_, address in addresses:
+        try:
             socket.create_server(address, family=family).close()
-    except OSError as error:
-        return error.errno == errno.EADDRINUSE
-    return False
+        except OSError as error:
+            failures.append(error.errno)
+    # gRPC takes :: to mean every address, with or without IPv6.
+    return errno.EADDRINUSE not in failures and (len(failures) < len(addresses) or host.strip("[]") == "::")
 
 
 def join_address(host: str, port: int) -> str:

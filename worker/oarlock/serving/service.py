@@ -14,6 +14,7 @@ from oarlock.serving.requests.admission import Admission, CallContext
 from oarlock.serving.requests.generation import Generation
 from oarlock.serving.requests.intake import Intake, Job, check_id
 from oarlock.serving.requests.pacer import Pacer
+from oarlock.serving.requests.uploads import Uploads
 from oarlock.serving.types import GenerateRequest, PromptedRequest, ScoreRequest, Scores
 
 _DRAIN_POLL_SECONDS = 0.05
@@ -31,6 +32,7 @@ class Service:
         self.model = model
         self.fleet = Fleet(model.settings)
         self.admission = Admission(model.settings, model.access, self.fleet)
+        self.uploads = Uploads()
         self._intake = Intake(model)
         self._pacer = Pacer()
 

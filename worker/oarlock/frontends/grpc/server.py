@@ -8,18 +8,28 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 from grpc_reflection.v1alpha import reflection
 
 from oarlock.api.generation_pb2_grpc import add_GenerationServicer_to_server
-from oarlock.core.files import read_pem
-from oarlock.core.settings import Settings
 from oarlock.frontends.grpc.service import SERVICE_NAME, GenerationService
+from oarlock.serving.access import Access
 from oarlock.serving.service import Service
 
+_LIVENESS = "liveness"  # A name in the health service, which serves for as long as the driver answers.
 
-def server_credentials(settings: Settings) -> grpc.ServerCredentials | None:
-    cert, key, authority = settings.tls_cert, settings.tls_key, settings.tls_client_ca
-    if not (cert and key):
+
+def server_credentials(access: Access) -> grpc.ServerCredentials | None:
+    if not (in_use := access.certificates):
         return None
-    roots = read_pem(authority) if authority else None
-    return grpc.ssl_server_credentials([(read_pem(key), read_pem(cert))], roots, bool(roots))
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        assert in_use
+        return grpc.ssl_server_certificate_configuration([(in_use.key, in_use.chain)], in_use.client_authority)
+
+    def reloaded() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC asks before each handshake."""
+        nonlocal in_use
+        earlier, in_use = in_use, access.certificates
+        return None if in_use is earlier else configuration()
+
+    return grpc.dynamic_ssl_server_credentials(configuration(), reloaded, bool(in_use.client_authority))  # type: ignore[arg-type]
 
 
 def add_services(server: grpc.aio.Server, service: Service) -> None:
@@ -38,6 +48,7 @@ def _add_health(server: grpc.aio.Server, service: Service) -> None:
     servicer = health.aio.HealthServicer()
 
     async def report(serving: bool) -> None:
+        await servicer.set(_LIVENESS, HealthCheckResponse.SERVING)
         for name in (health.OVERALL_HEALTH, SERVICE_NAME):
             await servicer.set(name, HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING)
 

@@ -1,0 +1,119 @@
+"""What every gRPC call passes before its method sees it: the key first, then a bounded read, then parsing.
+
+gRPC reads and parses a unary request before it calls anything of ours. So each method is presented to it as one that
+takes a stream, which is the same on the wire, and is read only when we ask.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack
+from typing import Any
+
+import grpc
+from google.protobuf import descriptor_pool
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from oarlock.api import limits
+from oarlock.frontends.auth import grpc_credentials
+from oarlock.frontends.grpc.calls import admit, refuse
+from oarlock.frontends.grpc.parsing import parse_request
+from oarlock.serving.access import Caller
+from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument
+from oarlock.serving.service import Service
+
+_MAX_KEYLESS_BYTES = 4096  # A service's or a file's name.
+
+Handler = Any  # gRPC's stubs do not know its asyncio handlers.
+
+# gRPC logs a header that is not UTF-8 whole, and it may hold a key.
+logging.getLogger("grpc._cython.cygrpc").addFilter(lambda record: not str(record.msg).startswith("Invalid encoding"))
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._gated: dict[str, Handler] = {}
+        self._keyless_streams = 0
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Handler]], details: grpc.HandlerCallDetails
+    ) -> Handler:
+        if details.method not in self._gated and (handler := await continuation(details)):
+            self._gated[details.method] = self._gate(details.method, handler)
+        return self._gated.get(details.method)
+
+    def _gate(self, path: str, handler: Handler) -> Handler:
+        method = descriptor_pool.Default().FindMethodByName(path[1:].replace("/", "."))
+        kind, package = GetMessageClass(method.input_type), method.full_name.partition(".")[0]
+        name = method.name if package == "oarlock" else f"{package}.{method.name}"
+        keyless = package == "grpc" or method.name == "HealthCheck"  # Health and reflection.
+        answer = self._answer_anyone if keyless else self._answer_caller
+
+        async def gated(_: object, context: Any) -> Any:
+            try:
+                return await answer(name, kind, handler, context)
+            except (grpc.aio.AbortError, asyncio.CancelledError) as error:
+                _drop_tracebacks(error)
+                raise
+
+        present = (
+            grpc.stream_stream_rpc_method_handler
+            if handler.response_streaming
+            else grpc.stream_unary_rpc_method_handler
+        )
+        return present(gated, None, handler.response_serializer)
+
+    async def _answer_caller(self, name: str, kind: type[Message], handler: Handler, context: Any) -> Any:
+        access = self._service.model.access
+        with ExitStack() as holding:
+            try:
+                caller = access.identify(grpc_credentials(context, access))
+                body = await self._read(context, caller, limits.UPLOAD_SECONDS)
+                if body is None:
+                    raise InvalidArgument("the call has no request")
+                holding.enter_context(self._service.uploads.hold(caller, len(body)))
+                request = await parse_request(body, kind)
+                del body
+            except CallError:
+                async with admit(self._service, context, name):  # So that it is counted and logged.
+                    raise
+            return await (handler.unary_unary or handler.unary_stream)(request, context)
+
+    async def _answer_anyone(self, name: str, kind: type[Message], handler: Handler, context: Any) -> Any:
+        stranger = Caller(b"", hash((name, context.peer().rpartition(":")[0])))  # By host.
+
+        async def requests() -> AsyncIterator[Message]:
+            while (body := await self._read(context, stranger, limits.KEYLESS_UPLOAD_SECONDS)) is not None:
+                if len(body) > _MAX_KEYLESS_BYTES:
+                    raise InvalidArgument(f"the request has {len(body)} bytes; the limit is {_MAX_KEYLESS_BYTES}")
+                yield await parse_request(body, kind)
+
+        self._keyless_streams += handler.response_streaming
+        try:
+            if handler.response_streaming and self._keyless_streams > limits.MAX_OPEN_CALLS:
+                raise CallError(ErrorKind.RESOURCE_EXHAUSTED, f"{limits.MAX_OPEN_CALLS} such streams are open")
+            if not handler.request_streaming:
+                return await (handler.unary_unary or handler.unary_stream)(await anext(requests(), kind()), context)
+            async for reply in handler.stream_stream(requests(), context):
+                await context.write(reply)
+        except CallError as error:
+            await refuse(context, error)
+        finally:
+            self._keyless_streams -= handler.response_streaming
+
+    async def _read(self, context: Any, caller: Caller, seconds: float) -> bytes | None:
+        try:
+            async with asyncio.timeout(seconds), self._service.uploads.turn(caller):
+                body = await context.read()
+        except TimeoutError:
+            raise InvalidArgument(f"the request did not arrive within {seconds:g} s") from None
+        return body if isinstance(body, bytes) else None
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """gRPC keeps a call's exception in a cycle, and its frames would keep the request until a full collection."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
