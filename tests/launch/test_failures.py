@@ -37,7 +37,10 @@ def test_a_stream_outlives_its_only_replica_and_ends_only_when_none_can_be_rebui
     def kill_rank_1():
         os.kill(client.status().replicas[0].ranks[1].pid, signal.SIGKILL)
 
-    with pytest.raises(OarlockError, match="no replica could be rebuilt"), serve(tmp_path, gpus=2) as client:
+    with (
+        pytest.raises(OarlockError, match=f"rebuilt: {tmp_path}/model.safetensors has changed"),
+        serve(tmp_path, gpus=2) as client,
+    ):
         stream = client.stream(**options)  # Unseeded, so the ranks must agree on the noise.
         chunks = [next(stream)]
         kill_rank_1()
@@ -52,7 +55,7 @@ def test_a_stream_outlives_its_only_replica_and_ends_only_when_none_can_be_rebui
 
         stream = client.stream(**options)
         next(stream)
-        (tmp_path / "model.safetensors").unlink()
+        (tmp_path / "model.safetensors").write_bytes(b"")
         kill_rank_1()
         with status("UNAVAILABLE"):
             list(stream)

@@ -18,7 +18,7 @@ def hub(tmp_path, monkeypatch):
     files |= {name: {} for name in ("consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "model.py")}
 
     def download(model, revision, allow_patterns):
-        assert (model, revision) == ("owner/name", "v2")
+        assert model == "owner/name" and revision in ("v2", tmp_path.name)  # The second stands for its commit.
         for name in filter_repo_objects(files, allow_patterns=allow_patterns):
             (tmp_path / name).write_text(json.dumps(files[name]))
         return str(tmp_path)

@@ -7,16 +7,9 @@ from collections.abc import Sequence
 from dataclasses import astuple
 from pathlib import Path
 
-import torch
-from msgspec.structs import replace
-
 from oarlock.cli.flags import add_settings, read_settings
-from oarlock.engine.preview import choices, empty_decoders, memory_needs
-from oarlock.kernels.cuda.runtime.gpu import H100
-from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.models.checks import check_draft, check_rank_count
-from oarlock.weights.sources.config import read_spec
-from oarlock.weights.sources.locate import locate_headers
+from oarlock.engine.preview import choices, memory_needs
+from oarlock.launch.rehearsal import rehearse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,15 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = read_settings(args)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = locate_headers(settings.model, settings.revision, Path(scratch))
-        spec = read_spec(folder)
-        check_rank_count(spec, settings.gpus)
-        if settings.draft:
-            draft_folder = locate_headers(settings.draft, None, Path(tempfile.mkdtemp(dir=scratch)))
-            check_draft(spec, read_spec(draft_folder))
-            settings = replace(settings, draft=str(draft_folder))
-        launcher = Launcher(H100, getattr(torch, spec.dtype), Path(scratch))
-        ranks = [empty_decoders(settings, folder, rank, launcher) for rank in range(settings.gpus)]
+        ranks = rehearse(settings, Path(scratch))
 
     print("Kernels of GPU 0 on an H100, by the tokens in a step:")
     counts = Counter(choices(ranks[0][0]))

@@ -31,7 +31,9 @@ class MatmulChoice:
     prefill: str
 
 
-def empty_decoders(settings: Settings, folder: Path, rank: int, launcher: Launcher) -> tuple[Decoder, Decoder | None]:
+def empty_decoders(
+    settings: Settings, folder: Path, rank: int, launcher: Launcher | None
+) -> tuple[Decoder, Decoder | None]:
     """The model, and any draft model."""
     device = torch.device("meta")
     decoder, draft = load_decoders(

@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -22,6 +23,7 @@ from oarlock.models.sharding import Shard
 from oarlock.models.spec import ModelSpec
 from oarlock.scheduler.scheduler import Scheduler
 from oarlock.scheduler.speculation.policy import Speculator
+from oarlock.weights.sources.pinned import check_unchanged
 
 _CONNECT_SECONDS = 60
 _ATTENTION_SLOWDOWN = 1.5  # Prefill attention reaches this much less of the GPU's arithmetic than the matmuls do.
@@ -57,6 +59,8 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
 
     try:
         decoder, draft = load_model(config, collectives, report)
+        for folder in filter(None, (config.folder, config.settings.draft)):
+            check_unchanged(Path(folder))
         buffers = stack.enter_context(closing(decoder.context.buffers))
         stack.enter_context(buffers.on(buffers.compute_stream))
         runner, ready = start_runner(config, decoder, draft, report)

@@ -6,23 +6,21 @@ import logging
 import signal
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from pathlib import Path
+from contextlib import ExitStack
+from functools import cache, partial
 
 import uvloop
-from msgspec.structs import replace
 
 from oarlock.core.errors import StartupError
-from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Settings
 from oarlock.core.tasks import race
 from oarlock.frontends.driver import open_driver
+from oarlock.launch.checks import check_model
+from oarlock.launch.download import check_before_download
 from oarlock.launch.ray.cluster import Cluster, embedded_ray, joined_ray
-from oarlock.models.checks import check_draft, check_rank_count
+from oarlock.launch.ray.reaper import reaped_folder
 from oarlock.serving.access import Access
-from oarlock.serving.checkpoint import read_model
 from oarlock.serving.model import ServedModel
-from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate
 
 log = logging.getLogger(__name__)
@@ -36,44 +34,30 @@ def run_server(settings: Settings, use: Use) -> None:
     """Once Ray is up, SIGINT ends it with KeyboardInterrupt, and so does SIGTERM after the open calls."""
 
     async def serve_until_terminated(model: ServedModel, cluster: Cluster) -> bool:
-        terminated = asyncio.Event()
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)  # In place of Ray's handler.
+        terminated, loop = asyncio.Event(), asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, terminated.set)  # In place of Ray's handler.
+        loop.add_signal_handler(signal.SIGHUP, thread.submit, _reload, model.access)
         await serve(model, cluster, use, terminated)
         return terminated.is_set()
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # An import can swallow KeyboardInterrupt, and the reaper cleans up.
-    read = check_model(settings)
     ray = joined_ray(settings.ray_address) if settings.ray_address else embedded_ray(settings.gpus * settings.replicas)
-    with ThreadPoolExecutor(1) as thread:
+    with ExitStack() as stack:
+        scratch, thread = stack.enter_context(reaped_folder()), stack.enter_context(ThreadPoolExecutor(1))
+        start_ray = cache(lambda: stack.enter_context(ray))
+        before_download = cache(lambda: check_before_download(settings, start_ray(), scratch))
+        read = check_model(settings, partial(locate, before_download=before_download), scratch)
         model = thread.submit(read)  # A large tokenizer takes a second, which Ray's start hides.
-        with ray as cluster:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            tune_collector()
-            if uvloop.run(serve_until_terminated(model.result(), cluster)):
-                raise KeyboardInterrupt
+        cluster = start_ray()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        tune_collector()
+        if uvloop.run(serve_until_terminated(model.result(), cluster)):
+            raise KeyboardInterrupt
 
 
 def tune_collector() -> None:
     gc.freeze()
     gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
-
-
-def check_model(settings: Settings) -> Callable[[], ServedModel]:
-    """Finds the checkpoint and makes the quick checks. Returns the slower rest of reading it."""
-    access = Access(settings)
-    settings = replace(settings, api_key=())  # Settings travel to the ranks.
-    _check_adapters(settings)
-    folder = locate(settings.model, settings.revision)
-    spec = read_spec(folder)
-    check_rank_count(spec, settings.gpus)
-    if (settings.max_context or 0) > spec.max_context:
-        raise StartupError(f"--max-context {settings.max_context} exceeds the model's {spec.max_context}")
-    if settings.draft:
-        draft_folder = locate(settings.draft, None)
-        check_draft(spec, draft := read_spec(draft_folder))
-        check_rank_count(draft, settings.gpus)
-        settings = replace(settings, draft=str(draft_folder))
-    return partial(read_model, settings, access, folder, spec)
 
 
 async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.Event | None = None) -> None:
@@ -95,21 +79,15 @@ async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.E
         log.info("Stopping, with %d calls to finish", driver.service.admission.open_calls)
         await driver.service.drain(model.settings.drain_seconds)
 
-    if model.settings.openai_port is not None and not model.encoder:
-        raise StartupError(f"--openai-port needs a tokenizer, and {model.folder} has none")
     async with open_driver(model) as driver:
         fleet = driver.service.fleet
         supervisors = (supervise(slot, fleet, model, cluster) for slot in fleet.replica_slots)
         await race(use_when_ready(), drain_when_told(), *supervisors)
 
 
-def _check_adapters(settings: Settings) -> None:
-    """Their contents are checked only once the model has loaded."""
-    if len(settings.startup_adapters) < len(settings.lora):
-        raise StartupError("--lora gives one name twice")
-    for name, path in settings.startup_adapters.items():
-        for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-            if not (path / file).is_file():
-                raise StartupError(f"--lora {name}={path}: the folder has no {file}")
-    if settings.lora_folder and not Path(settings.lora_folder).is_dir():
-        raise StartupError(f"--lora-folder {settings.lora_folder} is not a folder")
+def _reload(access: Access) -> None:
+    try:
+        access.reload()
+        log.info("Reloaded the keys and certificates")
+    except StartupError as error:
+        log.error("Keeping the keys and certificates as they were: %s", error)

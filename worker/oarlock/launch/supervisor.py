@@ -8,6 +8,7 @@ from typing import NoReturn
 from oarlock.comm.channel import ChannelClosed
 from oarlock.core.errors import OarlockError, StartupError
 from oarlock.core.tasks import race
+from oarlock.core.temporary import check_temporary_room
 from oarlock.launch.progress import ProgressBars
 from oarlock.launch.ray.cluster import Cluster
 from oarlock.launch.ray.group import RankGroup
@@ -31,6 +32,8 @@ async def supervise(slot: ReplicaSlot, fleet: Fleet, model: ServedModel, cluster
                 cause = await _run(ranks, slot, fleet, model, cluster)
             except StartupError as error:
                 cause = str(error)
+            if slot.ready is earlier:
+                cause = await asyncio.to_thread(_find_full_folder) or cause
             if not fleet.opened:
                 raise OarlockError(cause)
             first_line, *details = cause.splitlines()
@@ -40,6 +43,15 @@ async def supervise(slot: ReplicaSlot, fleet: Fleet, model: ServedModel, cluster
                 raise OarlockError(f"no replica could be rebuilt: {cause}")
             log.warning("Rebuilding replica %d: %s", slot.index, cause)
         await asyncio.sleep(min(slot.failed_loads**2, _LONGEST_PAUSE_SECONDS))
+
+
+def _find_full_folder() -> str:
+    """Ray and torch fail in many ways when it is, and name none."""
+    try:
+        check_temporary_room()
+    except StartupError as error:
+        return str(error)
+    return ""
 
 
 async def _run(ranks: RankGroup, slot: ReplicaSlot, fleet: Fleet, model: ServedModel, cluster: Cluster) -> str:

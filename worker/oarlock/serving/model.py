@@ -7,6 +7,7 @@ from oarlock.core.requests import Sampling
 from oarlock.core.settings import Settings
 from oarlock.serving.access import Access
 from oarlock.serving.text.tokenizer import TextEncoder
+from oarlock.weights.sources.pinned import Pin
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,12 @@ class ServedModel:
     context: int  # As asked for. A replica's KV pool may hold less.
     encoder: TextEncoder | None
     defaults: Defaults
+    pins: tuple[Pin, ...] = ()  # They keep `folder`, and any draft's, as they were at start-up.
+
+    @property
+    def source(self) -> Path:
+        """The folder that the user knows. Read from `folder`."""
+        return self.pins[0].manifest.source if self.pins else self.folder
 
     @property
     def name(self) -> str:

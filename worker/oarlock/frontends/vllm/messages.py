@@ -109,7 +109,7 @@ def model_info(model: ServedModel, context: int) -> Any:
     return vllm.GetModelInfoResponse(
         model_path=model.settings.model,
         served_model_name=model.name,
-        tokenizer_path=str(model.folder.resolve()),
+        tokenizer_path=str(model.source.resolve()),
         is_generation=True,
         max_context_length=context,
         max_req_input_len=context - 1,

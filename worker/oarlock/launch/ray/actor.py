@@ -2,11 +2,13 @@
 
 import os
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import ray
+from msgspec.structs import replace
 
 from oarlock.comm.channel import ChannelClosed
 from oarlock.core.errors import OarlockError, StartupError
@@ -14,6 +16,7 @@ from oarlock.core.settings import LOOPBACK, RankConfig, StoreSocket
 from oarlock.engine.control import Control
 from oarlock.launch.failure import Evidence, Failure, raised
 from oarlock.launch.transport import transport_environment
+from oarlock.weights.sources.pinned import Manifest, find_pinned, naming_source
 
 
 class Placement(NamedTuple):
@@ -36,11 +39,18 @@ class Rank:
         listener = socket.create_server((host, 0))
         return StoreSocket(listener.getsockname()[1], listener.detach())
 
-    def run(self, config: RankConfig, neighbours: int) -> Failure | None:
-        """`neighbours` is how many ranks, this one included, may share its host's cores."""
+    def run(self, config: RankConfig, manifests: list[Manifest], neighbours: int) -> Failure | None:
+        """`manifests` are the model's and any draft's. `neighbours` ranks, with this one, may share its cores."""
         try:
-            with closing(Control(config)) as control:
+            with ExitStack() as stack:
+                control = stack.enter_context(closing(Control(config)))
                 os.environ.update(_environment(config, neighbours))
+                scratch = Path(ray.get_runtime_context().get_temp_dir())
+                folders = [find_pinned(manifest, scratch) for manifest in manifests]
+                for folder, manifest in zip(folders, manifests, strict=True):
+                    stack.enter_context(naming_source(folder, manifest.source))
+                draft = str(folders[1]) if config.settings.draft else None
+                config = replace(config, folder=str(folders[0]), settings=replace(config.settings, draft=draft))
                 from oarlock.engine.rank import run_rank  # Only now: torch reads the environment as it is imported.
 
                 run_rank(config, control)

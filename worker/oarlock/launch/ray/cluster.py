@@ -9,7 +9,6 @@ import secrets
 import site
 import socket
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from pathlib import Path
 
 from oarlock.core.errors import StartupError
 from oarlock.core.settings import LOOPBACK
+from oarlock.core.temporary import check_temporary_room
 from oarlock.launch.ray.reaper import reaper
 
 TOKEN_FILE = Path.home() / ".ray" / "auth_token"  # Where Ray itself looks.
@@ -33,6 +33,8 @@ _NODE_ENVIRONMENT = {
     "RAY_memory_monitor_refresh_ms": "0",  # Or Ray kills a rank when the host's memory is 95% used, by anyone.
 }
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # Despite its name, this works on Linux too.
+# Or a process exits a minute after Ray's head does, though a replica that is up has no use for the head.
+_OUTLIVE_HEAD = {"RAY_gcs_rpc_server_reconnect_timeout_s": str((2**31 - 1) // 1000)}
 _OBJECT_STORE_BYTES = 100 << 20
 _REACH_SECONDS = 10
 
@@ -62,7 +64,7 @@ def embedded_ray(workers: int) -> Iterator[Cluster]:
         shutdown: Callable[[], None] = ray.shutdown
         return shutdown
 
-    with _own_node(_LOOPBACK_ONLY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}, start) as home:
+    with _own_node(_LOOPBACK_ONLY | _OUTLIVE_HEAD | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}, start) as home:
         yield Cluster(LOOPBACK, home)
 
 
@@ -73,7 +75,7 @@ def joined_ray(address: str) -> Iterator[Cluster]:
     environment = dict(_LOOPBACK_ONLY) if address != "auto" and _reach(address) == LOOPBACK else {}
     if token := find_token():
         environment |= {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token"), "RAY_AUTH_TOKEN": token}
-    _configure(environment)
+    _configure(environment | _OUTLIVE_HEAD)
     import ray
 
     with _explained(f"cannot join the Ray cluster at {address}"):
@@ -152,15 +154,18 @@ def _own_node(environment: dict[str, str], start: Callable[[Path], Callable[[], 
     _configure(_NODE_ENVIRONMENT | _RANK_ENVIRONMENT | environment)
     from ray._private.node import Node
 
-    home = Path(tempfile.mkdtemp(prefix="oarlock-", dir="/tmp"))  # Ray's socket paths are limited to 107 bytes.
-    with reaper(home) as stop_marking:
+    with reaper() as (home, stop_marking):
         # Even with no dashboard, Ray starts a process that asks cloud metadata addresses where it is running. Do not
         # start it, and leave in Ray's home the file that would answer its question first.
         Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
         Node.start_monitor = lambda _: None  # type: ignore[method-assign]  # The autoscaler has no work.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         with _moved_home(home):
-            stop = start(home / "ray")  # Ray opens this folder to every user; the one above stays shut.
+            try:
+                stop = start(home / "ray")  # Ray opens this folder to every user; the one above stays shut.
+            except Exception:
+                check_temporary_room()  # Ray's own errors do not name this cause.
+                raise
         try:
             stop_marking()
             yield home

@@ -4,6 +4,7 @@ import asyncio
 import os
 import secrets
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,22 +17,21 @@ from oarlock.core.errors import StartupError
 from oarlock.core.settings import LOOPBACK, RankConfig, Settings
 from oarlock.launch.failure import Evidence, Failure
 from oarlock.launch.ray.actor import Placement, Rank
+from oarlock.launch.ray.calls import call_ray, queue_ray_call
 from oarlock.launch.ray.cluster import Cluster
-from oarlock.launch.ray.placement import check_cluster_has, reserve
+from oarlock.launch.ray.placement import find_demand, reserve
 from oarlock.serving.fleet.replica import Replica
 from oarlock.serving.model import ServedModel
 
 _ACTOR_SECONDS = 60.0  # For an actor to start and answer.
 _SETTLE_SECONDS = 1.0  # For the other ranks to end, once one has or the driver's channels have closed.
 _KILL_SECONDS = 10.0
-_TOKEN_SHARE = 0.001  # Of a CPU or a shared GPU: enough for Ray to place an actor by.
-_SHARED_GPU = 0.1
+_RANK = ray.remote(Rank)
 
 
 class RankGroup:
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
-        has_gpu = ray.cluster_resources().get("GPU", 0) > 0
-        self._settings = replace(settings, device=settings.device or ("cuda" if has_gpu else "cpu"))
+        self._settings = settings
         self._cluster = cluster
         self._reservation = AsyncExitStack()
         self._actors: list[Any] = []  # This and the next two are by rank.
@@ -44,25 +44,24 @@ class RankGroup:
 
     async def place(self, with_all_replicas: bool = False) -> None:
         """`with_all_replicas` refuses a cluster that has room for this replica but not for the others."""
-        ranks, on_gpu = self._settings.gpus, self._settings.device == "cuda"
-        shared = on_gpu and self._settings.share_gpu
-        resource = "GPU" if on_gpu else "CPU"
-        share = _TOKEN_SHARE if shared or (self._cluster.scratch and not on_gpu) else 1.0
-        bundle, bundles = (_SHARED_GPU, 1) if shared else (share, ranks)
-        if with_all_replicas:
-            check_cluster_has(resource, bundle, bundles * self._settings.replicas)
-        group = await self._reservation.enter_async_context(reserve(resource, bundle, bundles))
-        actor_class = ray.remote(Rank)
-        for rank in range(ranks):
-            self._actors.append(
-                actor_class.options(
-                    num_cpus=0 if on_gpu else share,
-                    num_gpus=share if on_gpu else 0,
+        settings, ranks = self._settings, self._settings.gpus
+        replicas = settings.replicas if with_all_replicas else 1
+        demand = await call_ray(lambda: find_demand(settings, self._cluster, replicas))
+        self._settings, on_gpu = replace(settings, device=demand.device), demand.device == "cuda"
+        group = await self._reservation.enter_async_context(reserve(demand))
+
+        def start_actors() -> list[Any]:
+            for rank in range(ranks):
+                options = _RANK.options(
+                    num_cpus=0 if on_gpu else demand.rank_share,
+                    num_gpus=demand.rank_share if on_gpu else 0,
                     max_restarts=0,  # A restarted rank cannot rejoin the others.
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank % bundles),
-                ).remote()
-            )
-        placements = await _answer(asyncio.gather(*(actor.placement.remote() for actor in self._actors)))
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank % demand.bundles),
+                )
+                self._actors.append(options.remote())
+            return [actor.placement.remote() for actor in self._actors]
+
+        placements = await _answer(asyncio.gather(*await call_ray(start_actors)))
         # Bundles are not in the order of their GPUs. Rank 0 talks to the driver, so the driver's host comes first.
         order = sorted(
             range(ranks), key=lambda index: (placements[index].host != self._cluster.host, placements[index])
@@ -75,7 +74,7 @@ class RankGroup:
         leader_host = hosts[0] if len(set(hosts)) > 1 else LOOPBACK
         store_socket = None
         if not scratch and len(hosts) > 1:
-            store_socket = await _answer(self._actors[0].bind_store.remote(leader_host))
+            store_socket = await _answer(await call_ray(lambda: self._actors[0].bind_store.remote(leader_host)))
         # Ray's processes have another home and another OMP_NUM_THREADS, so both are resolved here.
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "oarlock", "kernels")
         threads = os.environ.get("OMP_NUM_THREADS", "")
@@ -95,10 +94,11 @@ class RankGroup:
             kernel_cache=str(cache),
             threads=int(threads) if threads.isdecimal() else None,
         )
+        manifests = [pin.manifest for pin in model.pins]
         for rank, (actor, device) in enumerate(zip(self._actors, self.devices, strict=True)):
             neighbours = hosts.count(hosts[rank]) * self._settings.replicas
-            run = actor.run.remote(replace(config, rank=rank, device=device), neighbours)
-            self._runs.append(asyncio.create_task(_watch(rank, run)))
+            run = partial(actor.run.remote, replace(config, rank=rank, device=device), manifests, neighbours)
+            self._runs.append(asyncio.create_task(_watch(rank, await call_ray(run))))
 
     async def wait_for_an_end(self) -> None:
         await asyncio.wait(self._runs, return_when=asyncio.FIRST_COMPLETED)
@@ -114,14 +114,17 @@ class RankGroup:
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
         try:
-            for actor in self._actors:
-                ray.kill(actor)
+            queue_ray_call(self._kill_actors)
             if self._runs and not error_type:  # The group that replaces this one needs its memory.
                 await asyncio.wait(self._runs, timeout=_KILL_SECONDS)
         finally:
             for run in self._runs:
                 run.cancel()
             await self._reservation.aclose()
+
+    def _kill_actors(self) -> None:
+        while self._actors:
+            ray.kill(self._actors.pop())
 
 
 async def _answer(call: Any) -> Any:

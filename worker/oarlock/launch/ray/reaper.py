@@ -8,6 +8,7 @@ import select
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,13 +19,27 @@ _POLL_SECONDS = 0.2
 
 
 @contextmanager
-def reaper(folder: Path) -> Iterator[Callable[[], None]]:
-    """Marks this process's new descendants until the yielded function is called. They and `folder` go at the end."""
+def reaper() -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Yields a private folder, and a function that stops the marking of this process's new descendants.
+
+    The folder and the marked processes go at the end.
+    """
+    from oarlock.core.temporary import check_temporary_room, temporary_root  # The reaper itself does without Oarlock.
+
+    check_temporary_room()
+    folder = Path(tempfile.mkdtemp(prefix="oarlock-", dir=temporary_root()))
     command = [sys.executable, "-P", __file__, str(os.getpid()), str(folder)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True
     ) as process:
-        yield lambda: print(file=process.stdin, flush=True)
+        yield folder, lambda: print(file=process.stdin, flush=True)
+
+
+@contextmanager
+def reaped_folder() -> Iterator[Path]:
+    with reaper() as (folder, stop_marking):
+        stop_marking()
+        yield folder
 
 
 def _reap(driver: int, folder: str) -> None:

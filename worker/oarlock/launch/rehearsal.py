@@ -1,0 +1,82 @@
+"""Starts a model with no data and no GPU, so that it meets whatever would stop `serve`.
+
+`oarlock plan` does so, and `serve` runs this file before it downloads weights, since the driver imports no torch.
+"""
+
+import sys
+import tempfile
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+
+import msgspec
+import torch
+
+from oarlock.core.errors import CheckpointError, OarlockError, StartupError
+from oarlock.core.files import read_json
+from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from oarlock.core.settings import Settings
+from oarlock.engine.preview import empty_decoders, memory_needs
+from oarlock.kernels.cuda.runtime.gpu import H100
+from oarlock.kernels.cuda.runtime.launcher import Launcher
+from oarlock.launch.checks import check_model
+from oarlock.models.decoder import Decoder
+from oarlock.models.spec import ModelSpec
+from oarlock.weights.lora import read_adapter
+from oarlock.weights.sources.config import read_spec
+from oarlock.weights.sources.locate import HubError, locate_headers
+from oarlock.weights.sources.pinned import naming_source
+
+Ranks = list[tuple[Decoder, Decoder | None]]  # Each one's model, and any draft model.
+
+
+def rehearse(settings: Settings, scratch: Path, on_gpu: bool = True) -> Ranks:
+    with ExitStack() as naming:
+
+        def find(name: str, revision: str | None) -> Path:
+            naming.enter_context(naming_source(headers := Path(tempfile.mkdtemp(dir=scratch)), Path(name)))
+            return locate_headers(name, revision, headers)
+
+        model = check_model(settings, find, scratch)()
+        for pin in model.pins:
+            naming.enter_context(naming_source(pin.folder, pin.manifest.source))
+        spec = read_spec(model.folder)
+        _check_adapters(settings, spec)
+        launcher = Launcher(H100, getattr(torch, spec.dtype), scratch) if on_gpu else None
+        return [empty_decoders(model.settings, model.folder, rank, launcher) for rank in range(settings.gpus)]
+
+
+def check_fit(settings: Settings, ranks: Ranks, gpu_bytes: int) -> None:
+    """By the weights alone, so that it never refuses what might fit."""
+    weights = max(memory_needs(*models)["weights"] for models in ranks)
+    if weights > (allowed := gpu_bytes * settings.gpu_memory_fraction):
+        raise StartupError(
+            f"a GPU's weights take {weights / 1e9:.1f} GB, and it may use {allowed / 1e9:.1f}; "
+            "raise --gpus or --gpu-memory-fraction, or take a quantized checkpoint"
+        )
+
+
+def _check_adapters(settings: Settings, spec: ModelSpec) -> None:
+    for name, path in settings.startup_adapters.items():
+        try:
+            weights = (path / ADAPTER_WEIGHTS).read_bytes()
+            read_adapter(read_json(path / ADAPTER_CONFIG), weights, spec, settings.max_lora_rank)
+        except (CheckpointError, OSError) as error:
+            raise StartupError(f"--lora {name}={path}: {error}") from error
+
+
+def _find_obstacle(settings: Settings, scratch: Path) -> str:
+    try:
+        ranks = rehearse(settings, scratch, settings.device == "cuda")
+        if settings.device == "cuda" and not settings.ray_address:
+            check_fit(settings, ranks, torch.cuda.get_device_properties(0).total_memory)
+    except HubError:
+        pass  # A mirror may serve whole files and not their headers.
+    except OarlockError as error:
+        return str(error)
+    return ""
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        obstacle = _find_obstacle(msgspec.json.decode(sys.stdin.read(), type=Settings), Path(sys.argv[1]))
+    print(obstacle, end="")
