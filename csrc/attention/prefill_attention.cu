@@ -2,6 +2,7 @@
 //
 // Shapes:  as in decode_attention; prepare_qkv has run.
 // Pages:   64 keys whose pages are consecutive are one copy; otherwise their pages are gathered into the same place.
+//          A slot whose first page is negative is left out.
 // Launch:  one block an SM. A block takes *items* in turn: 16 * WARPS queries of one head, for 128 value columns.
 //          Each warp owns 16 queries. With WGMMA, one warpgroup's softmax hides behind the other's wgmmas.
 // Order:   keys ascend. A token's bits depend on where its chunk begins.
@@ -50,7 +51,7 @@ template <class Visit> __device__ void each_item(const Args& args, Visit visit) 
     const QueryTile tile = args.tiles[index / per_tile];
     const int skipped = index % CUTS * 16 * WARPS, count = min(16 * WARPS, tile.count - skipped);
     const int position = tile.first_position + skipped, first = max(0, position + 1 - args.heads.window);
-    if (count > 0)
+    if (count > 0 && args.heads.page_table[int64_t(tile.slot) * args.page_stride] >= 0)
       visit(Item{{tile.slot, tile.first_token + skipped, position, count}, index % per_tile / (CUTS * VALUE_PARTS),
                  index / CUTS % VALUE_PARTS, first - first % PAGE_TOKENS, position + count});
   }

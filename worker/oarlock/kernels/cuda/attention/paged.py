@@ -36,3 +36,8 @@ class PagedAttention:
         if shape.prefill:
             self._prefill.attend(qkv, heads, pages, out)
         return Activations(out, ordered=inverse_perm is not None)
+
+    def attend_chunks(self, queries: Tensor, heads: Heads, pages: KvPages, out: Tensor) -> None:
+        """Only a prefill step's segments of 64 tokens or more, in the slots whose first page is not negative."""
+        prepare_qkv(self._launcher, Qkv(queries), heads, pages, self._state.tokens[: len(out)])
+        self._prefill.attend(Qkv(queries), heads, pages, out)
