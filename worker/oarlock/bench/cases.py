@@ -8,8 +8,10 @@ from oarlock.client.requests import GenerateOptions
 
 SHORT, LONG = 16, 144  # New tokens of the two runs whose difference gives a step's time.
 
-Kind = Literal["step", "context", "sampling", "first-token", "throughput", "stall", "load", "structured", "text"]
-TOKENIZED_KINDS = ("structured", "text")
+Kind = Literal[
+    "step", "context", "sampling", "first-token", "throughput", "stall", "load", "structured", "text", "http"
+]
+TOKENIZED_KINDS = ("structured", "text", "http")
 
 _GREEDY = GenerateOptions(temperature=0, top_p=1, top_k=0, repetition_penalty=1, ignore_eos=True)
 _RANDOM: GenerateOptions = {**_GREEDY, "temperature": 1}  # A greedy random model would repeat one token.
@@ -49,7 +51,8 @@ class Case:
     @property
     def name(self) -> str:
         streams = f"{self.streams} stream{'s' * (self.streams > 1)}"
-        parts = ("step" if self.is_step else self.kind, streams, f"{self.prompt_tokens} in", self.sampling)
+        detail = f"{self.new_tokens} out" if self.kind == "http" else self.sampling
+        parts = ("step" if self.is_step else self.kind, streams, f"{self.prompt_tokens} in", detail)
         return ", ".join(filter(None, parts))
 
     @property
@@ -70,4 +73,7 @@ def all_cases(streams: Sequence[int], contexts: Sequence[int]) -> list[Case]:
         *(Case("structured", streams=32, sampling=name) for name in ("unconstrained", "JSON schema")),
         Case("text", streams=32),
         Case("text", streams=256, prompt_tokens=512, new_tokens=256),
+        Case("http", new_tokens=1, sampling="unconstrained"),
+        Case("http", new_tokens=256, sampling="unconstrained"),
+        Case("http", streams=256, prompt_tokens=32, new_tokens=128, sampling="unconstrained"),
     ]

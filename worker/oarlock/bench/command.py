@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+import socket
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from oarlock.bench.shapes import SHAPES, write_shape
 from oarlock.bench.timer import Timer
 from oarlock.client import AsyncClient
 from oarlock.core.errors import OarlockError
-from oarlock.core.settings import RandomFormat
+from oarlock.core.settings import LOOPBACK, RandomFormat
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.spec import ModelSpec
 from oarlock.weights.sources.config import read_spec
@@ -68,12 +69,21 @@ def run(args: argparse.Namespace) -> int:
         with tempfile.TemporaryDirectory() as scratch:
             folder, arguments = _prepare(model, args.lora_rank, tokenizer_folder, Path(scratch))
             tokenizer = _read_tokenizer(folder) if any(case.kind in TOKENIZED_KINDS for case in cases) else None
-            with served([*args.serve, *arguments], Path(scratch)) as (address, seconds):
+            port = _free_port()
+            http = [f"--openai-port={port}"] if "http" in args.only else []
+            with served([*args.serve, *http, *arguments], Path(scratch)) as (address, seconds):
                 report.add(Figure(model, "start, no kernels cached", seconds, "s"))
-                uvloop.run(_time_cases(address, model, read_spec(folder), tokenizer, cases, report))
+                uvloop.run(
+                    _time_cases(
+                        address, model, read_spec(folder), tokenizer, cases, report, f"http://{LOOPBACK}:{port}"
+                    )
+                )
             if "start" in args.only:
                 with served([*args.serve, *arguments], Path(scratch)) as (_, seconds):
                     report.add(Figure(model, "start, kernels cached", seconds, "s"))
+            if "start" in args.only and http:
+                with served([*args.serve, *http, *arguments], Path(scratch)) as (_, seconds):
+                    report.add(Figure(model, "start, kernels cached, with --openai-port", seconds, "s"))
     return 0
 
 
@@ -89,11 +99,14 @@ def _prepare(model: str, lora_rank: int | None, tokenizer: Path | None, scratch:
     return folder, [*flags, str(folder)]
 
 
+def _free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def _read_tokenizer(folder: Path) -> Tokenizer:
     if not (file := folder / "tokenizer.json").exists():
-        raise OarlockError(
-            f"the {' and '.join(TOKENIZED_KINDS)} cases need a tokenizer.json; a shape takes --tokenizer"
-        )
+        raise OarlockError(f"the {', '.join(TOKENIZED_KINDS)} cases need a tokenizer.json; a shape takes --tokenizer")
     return Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
 
 
@@ -114,13 +127,13 @@ class _Report:
 
 
 async def _time_cases(
-    address: str, model: str, spec: ModelSpec, tokenizer: Tokenizer | None, cases: list[Case], report: _Report
+    address: str, model: str, spec: ModelSpec, tokenizer: Tokenizer | None, cases: list[Case], report: _Report, url: str
 ) -> None:
     async with AsyncClient(address) as client:
         info = await client.model_info()
         report.device = f"{info.ranks} x {info.device_name}"
         report.add(Figure(model, "memory before the KV pool", info.bytes_before_kv / 1e9, "GB"))
-        timer = Timer(client, info.vocab_size, next(iter(info.adapters), None), tokenizer)
+        timer = Timer(client, info.vocab_size, next(iter(info.adapters), None), tokenizer, url)
         for case in cases:
             length = case.prompt_tokens + case.new_tokens
             if length > info.max_context or (case.is_step and case.streams * length > info.kv_tokens):

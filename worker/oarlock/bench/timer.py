@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tokenizers import Tokenizer
 
 from oarlock.bench.cases import LONG, SHORT, Case
+from oarlock.bench.chat import compare_apis
 from oarlock.bench.prompts import PROMPTS
 from oarlock.client import AsyncClient
 
@@ -33,8 +34,14 @@ class Reading(NamedTuple):
 
 class Timer:
     def __init__(
-        self, client: AsyncClient, vocab_size: int, adapter: str | None, tokenizer: Tokenizer | None = None
+        self,
+        client: AsyncClient,
+        vocab_size: int,
+        adapter: str | None,
+        tokenizer: Tokenizer | None = None,
+        url: str = "",
     ) -> None:
+        self._url = url
         self._tokenizer = tokenizer
         self._client = client
         self._adapter = adapter
@@ -46,6 +53,9 @@ class Timer:
             return [await self._throughput(case, "", self._prompt)]
         if case.kind == "text":
             return await self._text(case)
+        if case.kind == "http":
+            values = await compare_apis(self._client, self._url, self._adapter, case, self._prose)
+            return [Reading(api, value, "ms" if case.new_tokens == 1 else "tokens/s") for api, value in values.items()]
         if case.kind == "first-token":
             return [Reading("", 1e3 * min([await self._seconds(case, 1) for _ in range(_FIRST_TOKEN_RUNS)]))]
         if case.kind == "stall":
