@@ -91,7 +91,8 @@ def serve(ray_cluster, host):
     @contextmanager
     def serve(folder, **settings):
         model = server.check_model(Settings(model=str(folder), **{"port": 0, "device": "cpu"} | settings))()
-        with host(lambda use: server.serve(model, ray_cluster, use)) as address, Client(address) as client:
+        with host(lambda use: server.serve(model, ray_cluster, use)) as driver, Client(driver.address) as client:
+            client.http_url = driver.http_url
             yield client
 
     return serve

@@ -1,17 +1,16 @@
 import argparse
-import secrets
 import sys
 from contextlib import redirect_stdout, suppress
 
 import grpc
-from msgspec.structs import replace
 
 from oarlock.cli.flags import add_settings, read_settings
 from oarlock.cli.logs import start_logging
+from oarlock.cli.private import private_settings
 from oarlock.cli.sampling import add_sampling, read_sampling
 from oarlock.client import AsyncClient, InvalidRequest
 from oarlock.core.errors import OarlockError
-from oarlock.core.settings import LOOPBACK
+from oarlock.frontends.driver import Driver
 from oarlock.launch.server import run_server
 
 
@@ -25,14 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = read_sampling(args)
-    stdout, key = sys.stdout, secrets.token_hex()
-    # This server has one caller, whatever the environment says of the machine's usual one.
-    unused = dict.fromkeys(["api_key_file", "tls_cert", "tls_key", "tls_client_ca", "metrics_port", "openai_port"])
-    settings = replace(read_settings(args), host=LOOPBACK, api_key=(key,), metrics_key_file=None, **unused)
+    stdout, (settings, key) = sys.stdout, private_settings(read_settings(args))
     start_logging(settings.log_format)
 
-    async def answer(address: str) -> None:
-        async with AsyncClient(address, api_key=key) as client:
+    async def answer(driver: Driver) -> None:
+        async with AsyncClient(driver.address, api_key=key) as client:
             if chat := (await client.model_info()).has_chat_template and not args.raw:
                 options["messages"] = [{"role": "user", "content": args.prompt}]
             async for chunk in client.stream(None if chat else args.prompt, **options):

@@ -9,8 +9,9 @@ from oarlock.core.errors import OarlockError
 
 # Each module has add_arguments(parser) and run(args) -> int. Only the chosen one is imported.
 _COMMANDS = {
-    "serve": ("oarlock.cli.serve", "Serve a model over gRPC."),
+    "serve": ("oarlock.cli.serve", "Serve a model over gRPC and HTTP."),
     "generate": ("oarlock.cli.generate", "Start a server, stream one answer and stop."),
+    "batch": ("oarlock.cli.batch", "Start a server, run an OpenAI batch file and stop."),
     "chat": ("oarlock.cli.chat", "Chat with a running server, and see its speed."),
     "plan": ("oarlock.cli.plan", "Show the kernels and memory that a model would get, without a GPU."),
     "status": ("oarlock.cli.status", "Show a server's replicas, ranks, memory and load."),

@@ -1,11 +1,13 @@
+import asyncio
 import os
 from collections.abc import AsyncGenerator
-from typing import Self, Unpack
+from typing import Any, Self, Unpack, overload
 
 import grpc
 
 from oarlock.api import generation_pb2 as pb
 from oarlock.client.connection import DEFAULT_ADDRESS, ConnectOptions, connect
+from oarlock.client.many import Prompts, Window
 from oarlock.client.requests import GenerateOptions, ScoreOptions, build_request
 from oarlock.client.results import Completion, Generation, Score, read_completion, read_generation, read_score
 
@@ -17,11 +19,38 @@ class AsyncClient:
         self.address = address
         self._channel, self._stub = connect(grpc.aio, address, options)
 
-    async def generate(
+    @overload
+    async def generate(  # type: ignore[overload-overlap]  # A str is a sequence too.
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
-    ) -> Generation:
-        request = build_request(pb.GenerateRequest, prompt=prompt, **options)
-        return read_generation(await self._stub.Generate(request, timeout=timeout))
+    ) -> Generation: ...
+
+    @overload
+    async def generate(
+        self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> list[Generation]: ...
+
+    async def generate(
+        self, prompt: str | Prompts | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generation | list[Generation]:
+        if not isinstance(prompt, list | tuple):
+            request = build_request(pb.GenerateRequest, prompt=prompt, **options)
+            return read_generation(await self._stub.Generate(request, timeout=timeout))
+        window, calls = Window(prompt, options), {}
+        ended: asyncio.Queue[Any] = asyncio.Queue()
+        try:
+            while not window.done:
+                for index, request in window.unsent():
+                    calls[call := self._stub.Generate(request, timeout=timeout)] = index
+                    call.add_done_callback(ended.put_nowait)
+                index = calls.pop(call := await ended.get())
+                try:
+                    window.finish(index, await call)
+                except grpc.RpcError as error:
+                    window.fail(index, error)
+        finally:
+            for call in calls:
+                call.cancel()
+        return window.results
 
     async def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]

@@ -1,11 +1,13 @@
 import os
 from collections.abc import Generator
-from typing import Self, Unpack
+from queue import SimpleQueue
+from typing import Any, Self, Unpack, overload
 
 import grpc
 
 from oarlock.api import generation_pb2 as pb
 from oarlock.client.connection import DEFAULT_ADDRESS, ConnectOptions, connect
+from oarlock.client.many import Prompts, Window
 from oarlock.client.requests import GenerateOptions, ScoreOptions, build_request
 from oarlock.client.results import Completion, Generation, Score, read_completion, read_generation, read_score
 
@@ -17,12 +19,39 @@ class Client:
         self.address = address
         self._channel, self._stub = connect(grpc, address, options)
 
-    def generate(
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # A str is a sequence too.
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
-    ) -> Generation:
-        return read_generation(
-            self._stub.Generate(build_request(pb.GenerateRequest, prompt=prompt, **options), timeout=timeout)
-        )
+    ) -> Generation: ...
+
+    @overload
+    def generate(
+        self, prompt: Prompts, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> list[Generation]: ...
+
+    def generate(
+        self, prompt: str | Prompts | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
+    ) -> Generation | list[Generation]:
+        """A list of prompts gives a list of results, in its order. `timeout` is then for each prompt's call."""
+        if not isinstance(prompt, list | tuple):
+            request = build_request(pb.GenerateRequest, prompt=prompt, **options)
+            return read_generation(self._stub.Generate(request, timeout=timeout))
+        window, calls = Window(prompt, options), {}
+        ended: SimpleQueue[Any] = SimpleQueue()
+        try:
+            while not window.done:
+                for index, request in window.unsent():
+                    calls[call := self._stub.Generate.future(request, timeout=timeout)] = index
+                    call.add_done_callback(ended.put)
+                index = calls.pop(call := ended.get())
+                if error := call.exception():
+                    window.fail(index, error)
+                else:
+                    window.finish(index, call.result())
+        finally:
+            for call in calls:
+                call.cancel()
+        return window.results
 
     def stream(
         self, prompt: str | None = None, *, timeout: float | None = None, **options: Unpack[GenerateOptions]

@@ -49,6 +49,9 @@ def connect(api: Any, address: str, options: ConnectOptions) -> tuple[Any, Gener
         channel = api.insecure_channel(address, _CHANNEL_OPTIONS)
     stub = GenerationStub(channel)
     if api_key:
+        metadata = (("authorization", f"Bearer {api_key}"),)
         for name, method in vars(stub).items():
-            setattr(stub, name, partial(method, metadata=(("authorization", f"Bearer {api_key}"),)))
+            setattr(stub, name, keyed := partial(method, metadata=metadata))
+            if hasattr(method, "future"):
+                vars(keyed)["future"] = partial(method.future, metadata=metadata)
     return channel, stub

@@ -14,7 +14,7 @@ import uvloop
 from oarlock.core.errors import StartupError
 from oarlock.core.settings import Settings
 from oarlock.core.tasks import race
-from oarlock.frontends.driver import open_driver
+from oarlock.frontends.driver import Driver, open_driver
 from oarlock.launch.checks import check_model
 from oarlock.launch.download import check_before_download
 from oarlock.launch.ray.cluster import Cluster, embedded_ray, joined_ray
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _ALLOCATIONS_A_COLLECTION = 50_000  # At Python's default, one step's outputs set off a collection.
 
-Use = Callable[[str], Awaitable[None]]  # Gets HOST:PORT when the server is ready. The server stops when it returns.
+Use = Callable[[Driver], Awaitable[None]]  # Called when the server is ready. The server stops when it returns.
 
 
 def run_server(settings: Settings, use: Use) -> None:
@@ -72,7 +72,7 @@ async def serve(model: ServedModel, cluster: Cluster, use: Use, drain: asyncio.E
             log.warning("%s has no tokenizer.json, so it is served by token ids", model.settings.model)
         if driver.http_url:
             log.info("The OpenAI API is at %s/v1", driver.http_url)
-        await use(driver.address)
+        await use(driver)
 
     async def drain_when_told() -> None:
         await (drain or asyncio.Event()).wait()

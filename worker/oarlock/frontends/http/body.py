@@ -18,7 +18,7 @@ _Typed = TypeVar("_Typed")
 
 
 async def receive(request: web.BaseRequest) -> bytearray:
-    _check_size(request.content_length or 0)
+    """Call `check_size` on its stated length first."""
     if request.headers.get("expect", "").lower() == "100-continue" and request.version == HttpVersion11:
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     data, deadline = bytearray(), asyncio.get_running_loop().time() + BODY_SECONDS
@@ -26,7 +26,7 @@ async def receive(request: web.BaseRequest) -> bytearray:
         async with asyncio.timeout_at(deadline) as timeout:
             while piece := await request.content.readany():
                 data += piece
-                _check_size(len(data))
+                check_size(len(data))
                 timeout.reschedule(deadline + len(data) / _BYTES_A_SECOND)
     except TimeoutError:
         raise HttpError(408, "the body did not arrive in time") from None
@@ -35,22 +35,30 @@ async def receive(request: web.BaseRequest) -> bytearray:
     return data
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > MAX_MESSAGE_BYTES:
         raise HttpError(413, f"the body is larger than {MAX_MESSAGE_BYTES} bytes")
 
 
-def parse_object(data: bytes | bytearray) -> dict[str, Any]:
+def parse_object(data: bytes | bytearray, what: str = "the body") -> dict[str, Any]:
     """The parser holds the GIL for as long as it finds values, so their marks are counted first."""
     if len(data) > MAX_JSON_CONTAINERS:
-        _check_size(len(data))
+        check_size(len(data))
         for marks, limit in ((b",", MAX_JSON_COMMAS), (b"{[:", MAX_JSON_CONTAINERS)):
             if sum(map(data.count, marks)) > limit:
-                raise HttpError(413, f"the body has too many entries: over {limit} of the marks '{marks.decode()}'")
+                raise HttpError(413, f"{what} has too many entries: over {limit} of the marks '{marks.decode()}'")
     try:
         return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
     except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"the body is not a JSON object in UTF-8: {error}") from None
+        raise InvalidArgument(f"{what} is not a JSON object in UTF-8: {error}") from None
+
+
+def json_line(value: object) -> bytes:
+    line = msgspec.json.encode(value)
+    if not line.isascii():  # JSON allows these in a string, and some readers split lines at them.
+        for character in "\x85\u2028\u2029":
+            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+    return line
 
 
 def typed(field: str, value: object, kind: type[_Typed]) -> _Typed:

@@ -1,8 +1,13 @@
 """A failed call as a status, and as the body that each vendor's clients read."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from oarlock.serving.errors import CallError, ContextExceeded, ErrorKind
+from oarlock.serving.errors import CallError, ContextExceeded, ErrorKind, InvalidArgument
+
+log = logging.getLogger(__name__)
 
 _MAX_MESSAGE_CHARACTERS = 2000  # A message may quote the request.
 
@@ -34,6 +39,22 @@ class HttpError(CallError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(ErrorKind.RESOURCE_EXHAUSTED if status == 413 else ErrorKind.INVALID_ARGUMENT, message)
         self.status = status
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Gives every failure a kind, for the metrics and the caller."""
+    try:
+        yield
+    except CallError:
+        raise
+    except ConnectionError:
+        raise CallError(ErrorKind.CANCELLED, "the caller has left") from None
+    except RecursionError:
+        raise InvalidArgument("the body is nested too deeply") from None
+    except Exception as error:
+        log.exception("Could not answer a request")
+        raise CallError(ErrorKind.INTERNAL, "the server could not answer; see its log") from error
 
 
 def http_status(error: CallError) -> int:

@@ -1,10 +1,9 @@
 """What --openai-port serves. Every route but /health is a call, with a key, a count in the metrics and a log record."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -16,14 +15,12 @@ from oarlock.frontends.auth import http_credentials
 from oarlock.frontends.http import utilities
 from oarlock.frontends.http.apis import EXCHANGES
 from oarlock.frontends.http.apis.exchange import Exchange, Json
-from oarlock.frontends.http.body import parse_object, receive
+from oarlock.frontends.http.body import check_size, parse_object, receive
 from oarlock.frontends.http.cors import Cors
-from oarlock.frontends.http.errors import HttpError, anthropic_error, http_status, openai_error
-from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument
+from oarlock.frontends.http.errors import HttpError, anthropic_error, explained, http_status, openai_error
+from oarlock.serving.errors import CallError
 from oarlock.serving.requests.admission import CallContext
 from oarlock.serving.service import Service
-
-log = logging.getLogger(__name__)
 
 _LARGE_BODY_BYTES = 1 << 18
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -38,6 +35,7 @@ class _Reply:
     def __init__(self, request: web.BaseRequest, headers: dict[str, str]) -> None:
         self.request = request
         self.anthropic = request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+        self.held = ExitStack()  # Until the call ends.
         self._headers = headers
         self._stream: tuple[web.StreamResponse, Exchange] | None = None
 
@@ -95,27 +93,35 @@ class Routes:
             return web.Response(status=200 if self._service.fleet.serving else 503, headers=headers)
         verb, name, answer = self._routes.get(_MODEL_PATH if path.startswith(_MODEL_PATH) else path, _UNKNOWN)
         try:
-            with self._service.admit(name, http_credentials(request), request_id) as call:
+            with self._service.admit(name, http_credentials(request), request_id) as call, explained(), reply.held:
                 if verb not in (request.method, ""):
                     raise HttpError(405, f"{path} takes {verb}")
                 self._cors.check(request)
-                return await _explaining(answer(reply, call))
+                return await answer(reply, call)
         except CallError as error:
             return await reply.fail(error)
 
-    async def _read(self, request: web.BaseRequest, read: Callable[[Json], _Read]) -> _Read:
-        data = await receive(request)
+    async def _read(self, reply: _Reply, call: CallContext, read: Callable[[Json], _Read]) -> _Read:
+        request, uploads = reply.request, self._service.uploads
+        if (size := request.content_length) is None:
+            async with uploads.turn(call.caller):
+                data = await receive(request)
+            reply.held.enter_context(uploads.hold(call.caller, len(data)))
+        else:
+            check_size(size)
+            reply.held.enter_context(uploads.hold(call.caller, size))
+            data = await receive(request)
         if len(data) < _LARGE_BODY_BYTES:
             return read(parse_object(data))
         async with self._large_bodies:
             return await asyncio.to_thread(lambda: read(parse_object(data)))
 
     async def _generate(self, kind: type[Exchange], reply: _Reply, call: CallContext) -> web.StreamResponse:
-        exchange = await self._read(reply.request, partial(kind, self._service))
+        exchange = await self._read(reply, call, partial(kind, self._service))
         return await reply.stream(exchange, call) if exchange.stream else reply.json(await exchange.reply(call))
 
     async def _post(self, work: utilities.Post, reply: _Reply, call: CallContext) -> web.Response:
-        prepared = await self._read(reply.request, partial(work, self._service))
+        prepared = await self._read(reply, call, partial(work, self._service))
         return reply.json(await prepared(call))
 
     async def _list_models(self, reply: _Reply, call: CallContext) -> web.Response:
@@ -135,18 +141,3 @@ async def _unknown(reply: _Reply, call: CallContext) -> web.StreamResponse:
 
 
 _UNKNOWN: tuple[str, str, _Answer] = "", "http.Unknown", _unknown
-
-
-async def _explaining(answer: Awaitable[web.StreamResponse]) -> web.StreamResponse:
-    """Gives every failure a kind, for the metrics and the caller."""
-    try:
-        return await answer
-    except CallError:
-        raise
-    except ConnectionError:
-        raise CallError(ErrorKind.CANCELLED, "the caller has left") from None
-    except RecursionError:
-        raise InvalidArgument("the body is nested too deeply") from None
-    except Exception as error:
-        log.exception("Could not answer a request")
-        raise CallError(ErrorKind.INTERNAL, "the server could not answer; see its log") from error

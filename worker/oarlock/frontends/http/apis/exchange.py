@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from oarlock.api.limits import MAX_REPLY_ENTRIES
 from oarlock.frontends.http.apis.options import Options
+from oarlock.frontends.http.body import json_line
 from oarlock.serving.errors import CallError, ErrorKind
 from oarlock.serving.requests.admission import CallContext
 from oarlock.serving.requests.generation import Generation
@@ -103,10 +104,7 @@ class Exchange(ABC):
 
 def sse(data: Json, named: bool = False) -> bytes:
     """A server-sent event. A named one takes its name from its `type`."""
-    line = b"data: %b\n\n" % msgspec.json.encode(data)
-    if not line.isascii():  # JSON allows these in a string, and some clients split lines at them.
-        for character in "\x85\u2028\u2029":
-            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+    line = b"data: %b\n\n" % json_line(data)
     return b"event: %b\n%b" % (data["type"].encode(), line) if named else line
 
 
