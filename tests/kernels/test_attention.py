@@ -6,9 +6,9 @@ import torch
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import Heads, KvPages, Qkv, QueryGrowth
+from oarlock.kernels.operands import Heads, KvPages, Qkv
 from oarlock.kernels.state import StepShape
-from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.attention import AttentionSpec, QueryGrowth
 from oarlock.models.layers.rope import rope_angles
 from oarlock.models.rope import RopeSpec
 from oarlock.models.sharding import HeadShard

@@ -27,6 +27,7 @@ MODELS = [
     ("8b", {}, {"random_weights": "fp8-block", "fp8_kv": True}),
     ("gemma4-31b", {"layer_types": ["sliding_attention", "full_attention"]}, {"random_weights": "nvfp4"}),
     ("1b", {"dtype": "float16"}, {"random_weights": "bf16", "decode_weights": "fp8+int4"}),
+    ("qwen3.5-27b", {"layer_types": ["linear_attention", "full_attention"]}, {"random_weights": "fp8-block"}),
     ("qwen3-4b", {}, {"random_weights": "affine8"}),
 ]
 

@@ -7,6 +7,7 @@ import torch
 
 from oarlock.kernels.operands import Activations, DeferredNorm
 from oarlock.kernels.state import StepShape
+from oarlock.models.blocks.delta_net import DeltaNetSpec
 from oarlock.models.layers.loader import make_norm
 from oarlock.models.layers.residual import InputNorm, PendingMatmul, PostNorm, ReduceAddNorm, plain_values
 from oarlock.models.sharding import Shard
@@ -22,7 +23,7 @@ def listed_shapes(spec):
     for index, layer in enumerate(spec.layers):
         for block in layer:
             vectors = block.vectors(spec.hidden, Shard()).values()
-            shapes |= {layer_prefix(index) + vector.name: (vector.length,) for vector in vectors}
+            shapes |= {layer_prefix(index) + vector.name: (vector.length, *vector.shape) for vector in vectors}
     return shapes
 
 
@@ -43,7 +44,8 @@ def test_a_spec_lists_exactly_the_tensors_of_transformers(tmp_path, family):
     del ours[f"{HEAD}.weight"]
     assert ours == theirs
     in_layers = [shape for name, shape in theirs.items() if ".layers." in name and len(shape) == 2]
-    assert spec.cost.token_macs == sum(rows * columns for rows, columns in in_layers)
+    on_states = sum(3 * each.value_heads * each.key_dim * each.value_dim for each in spec.blocks(DeltaNetSpec))
+    assert spec.cost.token_macs - on_states == sum(rows * columns for rows, columns in in_layers)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

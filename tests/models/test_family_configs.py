@@ -18,6 +18,9 @@ MODEL_TYPES = [
     "qwen3",
     "qwen2_5_vl",
     "qwen3_vl",
+    "qwen3_5",
+    "qwen3_5_text",
+    "ministral3",
     "phi3",
     "gemma3_text",
     "gemma3",
@@ -51,7 +54,8 @@ def test_each_layer_has_the_shapes_and_scale_of_transformers(tmp_path, family):
     with torch.device("meta"):
         layers = auto_model(family).from_config(transformers_config(FAMILIES[family])).get_decoder().layers
     for (heads, mlp, *_), theirs in zip(spec.layers, layers, strict=True):
-        attention = theirs.self_attn
+        if (attention := getattr(theirs, "self_attn", None)) is None:
+            continue
         assert (heads.key_dim, heads.query_heads // heads.kv_heads) == (
             attention.head_dim,
             attention.num_key_value_groups,
@@ -125,6 +129,12 @@ def test_gemma3_never_computes_in_float16(tmp_path):
         ("mistral3", {"text_config": {"model_type": "gemma2"}}, "text_config of mistral3: model_type 'gemma2'"),
         ("mistral", {"final_logit_softcapping": 30.0}, "soft-capping"),
         ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate False"),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3.5", {"hidden_act": "gelu_new"}, "hidden_act 'gelu_new'"),
+        ("qwen3.5", {"linear_num_key_heads": 4}, "linear_num_key_heads 4"),
+        ("qwen3.5", {"linear_conv_kernel_dim": 40}, "linear_conv_kernel_dim"),
+        ("qwen3.5", {"layer_types": [FULL, SLIDING, FULL]}, "sliding_attention"),
         ("phi4", {"partial_rotary_factor": 0.5}, "short_factor of 32 numbers"),
         ("gemma3", {"use_bidirectional_attention": True}, "bidirectional"),
         ("gemma3", {"hidden_activation": "relu"}, "hidden_activation 'relu'"),

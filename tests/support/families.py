@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests.support.checkpoints import TINY_LLAMA
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 SCALING_THRESHOLD = 100  # Where scaled RoPE's original context ends.
 
 _COMMON = TINY_LLAMA | {"intermediate_size": 384, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -54,7 +54,35 @@ FAMILIES = {
         head_dim=64,
         rope_scaling={"rope_type": "default", "mrope_section": [12, 10, 10], "mrope_interleaved": True},
     ),
-    "mistral3": _multimodal("mistral3", {"head_dim": 16}, model_type="mistral") | {"tie_word_embeddings": False},
+    "qwen3.5": _model(
+        "qwen3_5_text",
+        num_hidden_layers=3,
+        layer_types=[LINEAR, FULL, LINEAR],
+        num_key_value_heads=1,
+        linear_num_key_heads=2,
+        linear_num_value_heads=6,
+    ),
+    "qwen3.5-multimodal": _multimodal(
+        "qwen3_5",
+        _QWEN_VISION,
+        full_attention_interval=2,
+        head_dim=64,
+        attention_bias=True,
+        linear_num_key_heads=3,
+        linear_num_value_heads=3,
+        linear_key_head_dim=64,
+        linear_conv_kernel_dim=3,
+        rope_parameters={"rope_theta": 1e7, "mrope_section": [3, 3, 2], "mrope_interleaved": True},
+    ),
+    "mistral3": _multimodal(
+        "mistral3",
+        {"head_dim": 16},
+        model_type="ministral3",
+        head_dim=64,
+        rope_parameters={"rope_type": "yarn", "factor": 5.12, "rope_theta": 1e6, "llama_4_scaling_beta": 0.4}
+        | _ORIGINAL,
+    )
+    | {"tie_word_embeddings": False},
     "phi3": _model("phi3", hidden_size=288, num_attention_heads=3, num_key_value_heads=3, sliding_window=47),
     "phi4": _model(
         "phi3",
@@ -147,10 +175,14 @@ def _distribution(model_type, key, shape):
     """A mean and deviation that give attention scores a deviation near 1, and logits near 2."""
     if len(shape) > 1:
         return 0, (2 if "embed_tokens." in key or "lm_head" in key else 1) / shape[-1] ** 0.5
+    if key.endswith(("A_log", "dt_bias")):
+        return -1.5, 1  # Memories of a few tokens to a few hundred.
+    if key.endswith("linear_attn.norm.weight"):
+        return 1, 0.2
     if key.endswith("bias"):
         return 0, 0.2
     if key.endswith("layer_scalar"):
         return 0.8, 0.1
     if model_type.startswith("gemma4") and key.endswith(("q_norm.weight", "k_norm.weight")):
         return shape[0] ** -0.25, 0.2 * shape[0] ** -0.25  # Nothing else scales its scores.
-    return (0 if model_type.startswith("gemma3") else 1), 0.2
+    return (0 if model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) else 1), 0.2

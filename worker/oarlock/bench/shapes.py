@@ -47,6 +47,25 @@ def _qwen3(hidden: int, intermediate: int, layers: int, heads: int, tied: bool) 
     }
 
 
+def _qwen3_5(hidden: int, intermediate: int, layers: int, heads: int, linear_heads: int) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3_5_text",
+        "dtype": "bfloat16",
+        "vocab_size": 248_320,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": 2 if heads <= 8 else 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": linear_heads,
+        "tie_word_embeddings": hidden < 4096,
+        "max_position_embeddings": 262_144,
+        "rope_theta": 10_000_000.0,
+    }
+
+
 def _gemma(model_type: str, hidden: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
     return {
         "model_type": model_type,
@@ -68,6 +87,11 @@ SHAPES = {
     "qwen3-4b": _qwen3(2560, 9728, 36, 32, tied=True),
     "qwen3-8b": _qwen3(4096, 12288, 36, 32, tied=False),
     "qwen3-32b": _qwen3(5120, 25600, 64, 64, tied=False),
+    "qwen3.5-0.8b": _qwen3_5(1024, 3584, 24, 8, 16),
+    "qwen3.5-2b": _qwen3_5(2048, 6144, 24, 8, 16),
+    "qwen3.5-4b": _qwen3_5(2560, 9216, 32, 16, 32),
+    "qwen3.5-9b": _qwen3_5(4096, 12288, 32, 16, 32),
+    "qwen3.5-27b": _qwen3_5(5120, 17408, 64, 24, 48),
     "gemma3-12b": _gemma("gemma3_text", 3840, 48, 16, rope_scaling={"rope_type": "linear", "factor": 8.0}),
     "gemma4-31b": _gemma(
         "gemma4_text",

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from oarlock.kernels.operands import (
     Activations,
+    DeltaHeads,
+    DeltaInputs,
     ExpertCall,
     Experts,
     Heads,
@@ -20,6 +22,7 @@ from oarlock.kernels.operands import (
     Norm,
     Qkv,
     ResidualUpdate,
+    StatePieces,
 )
 from oarlock.kernels.state import DeviceState, Masks, Purpose, StepShape
 from oarlock.models.blocks.block import Activation
@@ -45,6 +48,8 @@ class Ops(Protocol):
     def reserve_lora(self, adapters: int, width: int) -> None: ...
 
     def reserve_attention(self, heads: Heads) -> None: ...
+
+    def reserve_delta_rule(self, heads: DeltaHeads) -> None: ...
 
     def reserve_experts(self, experts: Experts, hidden: int) -> None: ...
 
@@ -87,6 +92,17 @@ class Ops(Protocol):
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
     ) -> Activations:
         """Norms and rotates, appends keys and values to their pages, and attends. It may overwrite the queries."""
+
+    def delta_rule(
+        self,
+        inputs: DeltaInputs,
+        heads: DeltaHeads,
+        pieces: Sequence[StatePieces],
+        shape: StepShape,
+        inverse_perm: Tensor | None,
+        out: Tensor,
+    ) -> Activations:
+        """Gated DeltaNet, from its convolution to its norm. It keeps each slot's state, and writes its snapshots."""
 
 
 class Sampler(Protocol):

@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from oarlock.core.cache import PAGE_TOKENS
-from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.attention import AttentionSpec, QueryGrowth
 from oarlock.models.blocks.block import Activation
+from oarlock.models.blocks.delta_net import DeltaNetSpec
 from oarlock.models.sharding import HeadShard
 from oarlock.weights.formats.quantized import Fp8Activations
 
@@ -195,13 +196,6 @@ class ExpertCall(NamedTuple):
     shared_gate: Tensor | None = None  # float32 [tokens, 1], with any row stride.
 
 
-class QueryGrowth(NamedTuple):
-    """Queries are multiplied by 1 + beta * log(1 + position // period)."""
-
-    beta: float
-    period: int
-
-
 @dataclass(frozen=True, slots=True)
 class Heads:
     """One layer's attention on one rank."""
@@ -260,6 +254,30 @@ def _as_rows(part: Tensor) -> Tensor:
     heads, pages, _, dim = part.shape
     rows = ((heads - 1) * part.stride(0) + (pages - 1) * part.stride(1)) // dim + PAGE_TOKENS
     return part.as_strided((rows, dim), (dim, 1))
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaHeads:
+    """One layer's Gated DeltaNet on one rank. Its heads are its value heads."""
+
+    spec: DeltaNetSpec
+    shard: HeadShard
+    taps: Tensor  # [heads, taps, a head's channels], the oldest tap first.
+    decay_rates: Tensor  # float32 [heads], as are the biases.
+    step_biases: Tensor
+    gain: Tensor  # float32 [value_dim], of the gated norm.
+    eps: float
+
+
+class DeltaInputs(NamedTuple):
+    """A row for each token, with any stride. Queries and keys are by key head, and the others by value head."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    gates: Tensor
+    betas: Tensor  # One for each head, as are the steps.
+    steps: Tensor
 
 
 class StatePieces(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 from oarlock.kernels.buffers import Region
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.block import BlockSpec
+from oarlock.models.blocks.delta_net import DeltaNetSpec
 from oarlock.models.blocks.experts import ExpertsSpec, NormedExpertsSpec
 from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec
 from oarlock.models.blocks.mlp import MlpSpec
@@ -14,6 +15,7 @@ from oarlock.models.decoder import Decoder
 from oarlock.models.layers.attention import Attention
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
+from oarlock.models.layers.delta_net import DeltaNet
 from oarlock.models.layers.experts import MixtureOfExperts, NormedExperts
 from oarlock.models.layers.layer_inputs import LayerInputMixer, LayerInputs
 from oarlock.models.layers.loader import Loader
@@ -25,6 +27,7 @@ from oarlock.weights.sources.source import WeightSource
 
 _BLOCKS: dict[type[BlockSpec], Callable[[Any, Loader], Block]] = {
     AttentionSpec: Attention,
+    DeltaNetSpec: DeltaNet,
     ExpertsSpec: MixtureOfExperts,
     NormedExpertsSpec: NormedExperts,
     LayerInputMixerSpec: LayerInputMixer,

@@ -6,6 +6,7 @@ from torch import Tensor
 from oarlock.core.arithmetic import ceil_div
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.attention.paged import PagedAttention
+from oarlock.kernels.cuda.delta_rule import DeltaRule
 from oarlock.kernels.cuda.matmul import packing
 from oarlock.kernels.cuda.matmul.cublas import Cublas
 from oarlock.kernels.cuda.matmul.epilogue import Epilogue, squares_stride
@@ -50,6 +51,8 @@ class CudaOps:
         self.reserve_lora = self._adapters.reserve
         self.reserve_attention, self.attend = self._attention.reserve, self._attention.attend
         self.mean_squares = self._attention.mean_squares
+        self.delta_rule = DeltaRule(launcher, buffers, state)
+        self.reserve_delta_rule = self.delta_rule.reserve
         self.peer_tokens = 0
         self._peers: Peers | None = None
 

@@ -1,5 +1,7 @@
 """The maths of a forward pass in plain torch. It computes in float32, and holds weights dequantized."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -8,6 +10,8 @@ from oarlock.core.arithmetic import round_up
 from oarlock.kernels.operands import (
     VEC8,
     Activations,
+    DeltaHeads,
+    DeltaInputs,
     ExpertCall,
     Experts,
     Heads,
@@ -19,9 +23,11 @@ from oarlock.kernels.operands import (
     Norm,
     Qkv,
     ResidualUpdate,
+    StatePieces,
 )
 from oarlock.kernels.reference import steps
 from oarlock.kernels.reference.attention import attend, rms_norm
+from oarlock.kernels.reference.delta_rule import delta_rule
 from oarlock.kernels.reference.experts import gated, mix_experts
 from oarlock.kernels.state import ADAPTER, ID, SLOT_INDEX, DeviceState, StepShape
 from oarlock.models.blocks.block import Activation
@@ -51,6 +57,9 @@ class ReferenceOps:
         """Here torch allocates its own scratch."""
 
     def reserve_attention(self, heads: Heads) -> None:
+        """Likewise."""
+
+    def reserve_delta_rule(self, heads: DeltaHeads) -> None:
         """Likewise."""
 
     def reserve_experts(self, experts: Experts, hidden: int) -> None:
@@ -101,6 +110,18 @@ class ReferenceOps:
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
     ) -> Activations:
         attend(self._state, qkv, heads, pages, out)
+        return Activations(out)
+
+    def delta_rule(
+        self,
+        inputs: DeltaInputs,
+        heads: DeltaHeads,
+        pieces: Sequence[StatePieces],
+        shape: StepShape,
+        inverse_perm: Tensor | None,
+        out: Tensor,
+    ) -> Activations:
+        delta_rule(self._state, inputs, heads, pieces, shape.purpose, out)
         return Activations(out)
 
     def _linear(self, given: MatmulInput, matmul: Matmul) -> Tensor:

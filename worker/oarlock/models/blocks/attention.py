@@ -1,6 +1,7 @@
 """Grouped-query attention."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 from oarlock.core.cache import CacheSpec, KvSpec
 from oarlock.core.errors import StartupError
@@ -8,6 +9,13 @@ from oarlock.models.blocks.block import BlockSpec, Cost
 from oarlock.models.rope import RopeSpec
 from oarlock.models.sharding import HeadShard, Shard, head_elements
 from oarlock.models.tensors import Linears, LinearSpec, Vectors, VectorSpec, fusable, norm_weight
+
+
+class QueryGrowth(NamedTuple):
+    """Queries are multiplied by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,8 @@ class AttentionSpec(BlockSpec):
     head_norms: bool = False  # An RMSNorm with a weight over each head of Q and of K.
     norms_across_heads: bool = False  # One over all heads of Q at once, and one over all of K.
     sinks: bool = False  # Each head has a learned score that takes a share of its softmax.
+    output_gate: bool = False  # Q's projection gives each head a gate too, whose sigmoid multiplies its output.
+    query_growth: QueryGrowth | None = None
     value_norm: bool = False  # One without a weight over each head of V.
     keys_as_values: bool = False  # V is K's projection, before its norm and RoPE.
     kv_layer: int | None = None  # An earlier layer whose keys and values this one reads, having none of its own.
@@ -47,7 +57,7 @@ class AttentionSpec(BlockSpec):
         heads = self.heads(shard)
         qkv = fusable(
             f"{self.module}.qkv_proj",
-            q=by_head("q_proj", self.query_heads, heads.queries, self.key_dim),
+            q=by_head("q_proj", self.query_heads, heads.queries, self.key_dim + self.output_gate * self.value_dim),
             k=by_head("k_proj", self.kv_heads, heads.kv, self.key_dim),
             v=by_head("v_proj", self.kv_heads, heads.kv, self.value_dim),
         )

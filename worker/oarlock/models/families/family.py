@@ -138,7 +138,7 @@ class Family(Struct, kw_only=True):
         return parse_rope(self.rope_keys(layer_type, where), self.max_position_embeddings, self.partial_rope, where)
 
     def _layer_window(self, index: int, where: str) -> int | None:
-        if self.layer_type(index) == "full_attention":
+        if self.layer_type(index) != "sliding_attention":
             return None
         if (window := self.window()) is None:
             raise CheckpointError(f"{where}: layer {index} has sliding_attention, but no sliding_window is in use")

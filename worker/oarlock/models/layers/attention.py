@@ -26,7 +26,8 @@ class Attention:
             q_gain, k_gain = q_gain.view(-1, spec.key_dim), k_gain.view(-1, spec.key_dim)
             context.buffers.reserve(Region.HEAD_SQUARES, torch.float32, context.limits.tokens, 2)
         angles, sinks = loader.rope_angles(spec.rope), loader.vector("sinks") if spec.sinks else None
-        self._heads = Heads(spec, spec.heads(context.shard), angles, loader.model.norm_eps, q_gain, k_gain, sinks)
+        shard, eps = spec.heads(context.shard), loader.model.norm_eps
+        self._heads = Heads(spec, shard, angles, eps, q_gain, k_gain, sinks, spec.output_gate, spec.query_growth)
         self._kv_cache = loader.kv_cache
         self._kv_layer = loader.layer if spec.kv_layer is None else spec.kv_layer
         context.reserve(Region.MIXED, self._width)

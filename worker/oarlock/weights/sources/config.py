@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from oarlock.core.errors import CheckpointError
 from oarlock.core.files import read_json
+from oarlock.models.blocks.delta_net import DeltaNetSpec
 from oarlock.models.families.family import Family
 from oarlock.models.families.registry import families_by_model_type
 from oarlock.models.fields import parse, refuse_features, unsupported
@@ -53,9 +54,21 @@ def read_spec(folder: Path) -> ModelSpec:
         norm = stored_module(spec, FINAL_NORM, exists)
         if norm and (weight := tensors.get(f"{norm.name}.weight")) is not None and weight.get_dtype() == "F16":
             spec = read_config(folder, undeclared_dtype="float16")
+        conv = next((tensors[name] for name in tensors if name.endswith(".linear_attn.conv1d.weight")), None)
+        if conv is not None and conv.get_shape()[-1:] == [1]:
+            spec = _as_mlx_converts_it(spec)
     # transformers uses a saved head that differs from the embedding, and one that does not gives the same logits.
     both_saved = all(stored_module(spec, name, exists) for name in (EMBEDDING, HEAD))
     return replace(spec, tied_head=False) if both_saved else spec
+
+
+def _as_mlx_converts_it(spec: ModelSpec) -> ModelSpec:
+    """It transposes Gated DeltaNet's convolutions, and that is the only sign that it also added 1 to the norms."""
+    layers = tuple(
+        tuple(replace(block, channels_last=True) if isinstance(block, DeltaNetSpec) else block for block in layer)
+        for layer in spec.layers
+    )
+    return replace(spec, layers=layers, norm_offset=0.0) if layers != spec.layers else spec
 
 
 def read_config(folder: Path, undeclared_dtype: DType = "bfloat16") -> ModelSpec:
