@@ -1,83 +1,105 @@
-"""A second cache group beside the full one: they agree on hits, and share the pool."""
+"""Windows and recurrent states: what they hold, and where a later request can resume."""
 
 import random
 
 import pytest
 
-from oarlock.core.plan import PAGE_TOKENS
+from oarlock.core.plan import CONTINUE
 from oarlock.core.requests import Request
-from oarlock.scheduler.cache.groups.base import NO_HIT, CacheGroup, Hit
-from oarlock.scheduler.cache.groups.full import FullGroup
-from oarlock.scheduler.cache.pages import page_count
-from tests.scheduler.simulation import VOCABULARY, Simulation, run_alone
+from tests.scheduler.simulation import LAYOUTS, VOCABULARY, Simulation, run_alone
 
-STEP_TOKENS = 48
+every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 
-class LastPageGroup(CacheGroup):
-    """Needs only the page before the one that it writes, so it resumes only where a sequence once stood."""
-
-    def __init__(self, pool):
-        super().__init__(pool)
-        self.tables = {}  # For each sequence, its pages by their place.
-
-    def match(self, digests):
-        for count in range(len(digests), 0, -1):
-            if pages := self.prefixes.leading_pages([digests[count - 1]]):
-                return Hit(count * PAGE_TOKENS, pages)
-        return NO_HIT
-
-    def missing(self, sequence, end, hit):
-        if sequence in self.tables:
-            return range(max(self.tables[sequence]) + 1, page_count(end))
-        return range(hit.tokens // PAGE_TOKENS, page_count(min(end, hit.tokens + STEP_TOKENS)))
-
-    def demand(self, sequence, end, hit):
-        return len(self.missing(sequence, end, hit))
-
-    def reserve(self, sequence, end, hit, plan):
-        places = self.missing(sequence, end, hit)
-        if table := self.tables.setdefault(sequence, {}):
-            needed = min(sequence.planned, len(sequence.tokens) - 1) // PAGE_TOKENS - 1
-            self.pool.release([table.pop(place) for place in list(table) if place < needed])
-        table.update(enumerate(hit.pages, start=hit.tokens // PAGE_TOKENS - 1))
-        table.update(zip(places, self.pool.take(len(places), None, 0), strict=True))
-        return (max(table) + 1) * PAGE_TOKENS
-
-    def advance(self, sequence, computed, digests):
-        if (page := self.tables[sequence].get(len(digests) - 1)) is not None:
-            self.prefixes.publish(digests[-1:], [page])
-
-    def release(self, sequence):
-        self.pool.release(list(self.tables.pop(sequence).values()))
+def text(seed, length):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
-def simulate(pages, **options):
-    return Simulation(groups=(FullGroup, LastPageGroup), pages=pages, tokens=STEP_TOKENS, logits=40, **options)
-
-
-def test_a_hit_is_the_longest_prefix_from_which_every_group_can_resume():
-    simulation, text = simulate(200), list(range(VOCABULARY)) * 4
-    for number, length in enumerate([40, 170, 120, 200]):
-        simulation.run(Request(number, text[:length], 1))
-    # The full group alone would give the third 112 tokens.
-    assert [outputs[0].cached_tokens for outputs in simulation.outputs.values()] == [0, 32, 32, 160]
-
-
-def test_a_long_prompt_fits_because_one_group_reserves_by_chunk():
-    simulation, request = simulate(40), Request(0, [7] * 30 * PAGE_TOKENS, 20)
+def ask(simulation, prompt, max_tokens=1, **fields):
+    """The reply, and how many tokens came from the cache."""
+    request = Request(len(simulation.outputs), prompt, max_tokens, **fields)
     simulation.run(request)
     assert simulation.tokens(request) == run_alone(request)[0]
+    return simulation.tokens(request), simulation.outputs[request.id][0].cached_tokens
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_two_groups_in_a_tight_pool_change_no_token_and_leak_nothing(seed):
-    pick = random.Random(seed)
-    simulation = simulate(pick.choice([24, 40]), speculation=["off", "always"][seed % 2])
-    texts = [pick.choices(range(VOCABULARY), k=150) for _ in range(2)]
-    requests = [
-        Request(number, pick.choice(texts)[: pick.randint(1, 150)], pick.randint(1, 80)) for number in range(12)
-    ]
+def prefilled(simulation):
+    return sum(each.count for plan in simulation.plans for each in plan.segments if each.start != CONTINUE)
+
+
+@every_layout
+@pytest.mark.parametrize("speculation", ["off", "always"])
+@pytest.mark.parametrize("rewritten", [0, 5, 60])
+def test_a_next_turn_and_a_retry_recompute_at_most_128_tokens(layout, speculation, rewritten):
+    """A template may drop the reply's opening, which ended the last prompt."""
+    simulation = Simulation(layout=layout, pages=1500, tokens=200, logits=32, speculation=speculation)
+    pick, history = random.Random(rewritten), []
+    for turn in range(6):
+        prompt = history + text(turn, rewritten + pick.choice([3, 70, 129, 300]))
+        reply, cached = ask(simulation, prompt, pick.choice([1, 17, 150]))
+        assert len(history) - cached <= 128
+        assert len(prompt) - ask(simulation, prompt)[1] <= 128
+        history = prompt[:-rewritten] if rewritten else prompt + reply
+
+
+@every_layout
+def test_a_reply_that_stops_is_resumed_from_near_its_end(layout):
+    simulation, prompt = Simulation(layout=layout, pages=200), text(0, 30)
+    tokens = run_alone(Request(0, prompt, 200))[0]
+    last_new = max(tokens, key=tokens.index)
+    reply, _ = ask(simulation, prompt, 200, stop_token_ids=frozenset([last_new]))
+    assert len(reply) > 100 and len(prompt + reply) - ask(simulation, [*prompt, *reply, 1])[1] <= 16
+
+
+@every_layout
+@pytest.mark.parametrize("shared", [129, 191, 700])
+def test_the_third_prompt_to_share_a_system_prompt_recomputes_at_most_128_tokens(layout, shared):
+    """The pool is too small to keep every page that the windows have left."""
+    pages = 3 * 100 + 2 * LAYOUTS[layout].sequence_pages(1500, 100) if layout != "only-windows" else 400
+    simulation = Simulation(layout=layout, pages=pages, tokens=100, max_context=2000)
+    hits = [ask(simulation, text(0, shared) + text(seed, 600), 20)[1] for seed in (1, 2, 3, 4)]
+    assert shared - min(hits[2:]) <= 128
+
+
+def test_windows_hold_only_what_they_read():
+    simulation = Simulation(layout="windows", pages=4 * (64 + 2 * 9), max_context=1024, tokens=64)
+    requests = [Request(seed, text(seed, 800), 200) for seed in range(4)]
     simulation.run(*requests)
+    assert max(len(plan.segments) for plan in simulation.plans) == 4 and simulation.scheduler.preemptions == 0
+
+
+def test_the_pages_that_a_window_leaves_do_not_push_other_prompts_out():
+    simulation = Simulation(layout="windows", pages=150, max_context=2000)
+    ask(simulation, text(0, 200))
+    ask(simulation, text(1, 1200))
+    assert ask(simulation, text(0, 200))[1] == 192
+
+
+@every_layout
+@pytest.mark.parametrize("own", [0, 300], ids=["choices", "chats"])
+def test_requests_that_come_together_compute_their_prefix_once(layout, own):
+    simulation = Simulation(layout=layout, pages=1000, slots=8, tokens=200)
+    requests = [Request(seed, text(99, 1000) + text(seed, own), 5) for seed in range(6)]
+    simulation.run(*requests)
+    assert prefilled(simulation) <= 1000 + 6 * own + 5 * (128 if LAYOUTS[layout].state_pages else 16)
     assert [simulation.tokens(request) for request in requests] == [run_alone(request)[0] for request in requests]
-    assert simulation.scheduler.cache.used_pages == 0
+
+
+@every_layout
+def test_tenants_neither_share_a_prefix_nor_wait_for_one(layout):
+    simulation = Simulation(layout=layout, pages=1000, tokens=200)
+    simulation.run(*(Request(tenant, text(0, 700), 2, cache_salt=bytes([tenant])) for tenant in range(2)))
+    assert prefilled(simulation) == 1400
+
+
+@every_layout
+def test_a_cancelled_prompt_goes_on_from_where_it_was_for_those_that_wait(layout):
+    simulation = Simulation(layout=layout, pages=1000, tokens=100)
+    leader, follower = (Request(index, text(0, 1000), 3) for index in range(2))
+    simulation.scheduler.submit(leader)
+    simulation.scheduler.submit(follower)
+    for _ in range(5):
+        simulation.step()
+    simulation.scheduler.cancel(leader.id)
+    simulation.run()
+    assert simulation.tokens(follower) == run_alone(follower)[0] and prefilled(simulation) <= 1016

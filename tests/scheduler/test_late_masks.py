@@ -37,10 +37,17 @@ class MaskedSimulation(Simulation):
 
 
 @pytest.mark.parametrize("speculation", ["off", "always"])
+@pytest.mark.parametrize("layout", ["dense", "everything"])
 @pytest.mark.parametrize("seed", range(20))
-def test_late_masks_change_no_token_under_preemption_and_speculation(seed, speculation):
+def test_late_masks_change_no_token_under_preemption_and_speculation(seed, layout, speculation):
     pick, long_after = random.Random(seed), 40 if seed % 2 else None
-    sizes = {"pages": 10, "logits": 32, "speculation": speculation, "long_rope_after": long_after}
+    sizes = {
+        "pages": 10 if layout == "dense" else 60,
+        "layout": layout,
+        "logits": 32,
+        "speculation": speculation,
+        "long_rope_after": long_after,
+    }
     simulation = MaskedSimulation(lambda _: pick.choice([0, 0, 0, 1, 6]), **sizes)
     prompts = (pick.choices(range(VOCABULARY), k=pick.randrange(1, 70)) for _ in range(10))
     requests = [
@@ -50,7 +57,9 @@ def test_late_masks_change_no_token_under_preemption_and_speculation(seed, specu
         for index, prompt in enumerate(prompts)
     ]
     simulation.run(*requests)
-    for request in requests:
+    turns = [Request(10 + each.id, [*each.token_ids, *simulation.tokens(each), 1], 1) for each in reversed(requests)]
+    simulation.run(*turns)
+    for request in requests + turns:
         assert simulation.tokens(request) == run_alone(request, long_after)[0]
     assert simulation.scheduler.cache.used_pages == 0
 

@@ -6,7 +6,6 @@ import pytest
 from oarlock.core.plan import CONTINUE, Segment, StepLimits, StepResult
 from oarlock.core.requests import Request
 from oarlock.scheduler.cache.free_runs import FreeRuns
-from oarlock.scheduler.cache.groups.full import FullGroup
 from oarlock.scheduler.cache.manager import CacheManager
 from oarlock.scheduler.scheduler import Scheduler
 from tests.scheduler.simulation import POISON, Simulation, run_alone
@@ -73,7 +72,8 @@ def test_pages_stay_consecutive_as_sequences_grow_side_by_side():
 
 def test_prompts_still_get_long_runs_once_the_cache_has_filled_the_pool():
     rng, tables = random.Random(0), []
-    scheduler = Scheduler(StepLimits(16, 2048, 16, 1024), CacheManager([FullGroup], 4000, True), 1e9)
+    limits = StepLimits(16, 2048, 16, 1024)
+    scheduler = Scheduler(limits, CacheManager(limits, 4000, True), 1e9)
     for index in range(1000):
         scheduler.submit(Request(index, [index] * rng.randint(50, 900), rng.randint(20, 100)))
     while plan := scheduler.plan():

@@ -67,7 +67,7 @@ class StandIn(threading.Thread):
         threading.Thread(target=self.answer_control, daemon=True).start()
         with suppress(ChannelClosed, Crash), closing(self.channel):
             self.channel.send(Progress("Loading", 1, 1))
-            self.channel.send(Ready(self.capacity, self.capacity, "stand-in", 11, 22, 33))
+            self.channel.send(Ready(self.capacity, self.capacity, "stand-in", 11, 22, 33, self.capacity // 16))
             while self.alive:
                 for message in self.channel.receive(wait=not self.open):
                     self.take(message)

@@ -31,15 +31,16 @@ class Progress(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, tag=True):
     max_context: int  # No more than kv_tokens.
-    kv_tokens: int
+    kv_tokens: int  # The longest context that one request could have in the pool.
     device_name: str
     weight_bytes: int  # This and the next are rank 0's.
     bytes_before_kv: int  # What its tensors took when the KV pool was sized: weights and buffers.
     step_bytes: int  # Weight bytes that one decode step reads, over all ranks.
+    pages: int = 0  # Of the pool.
 
 
 class Outputs(Struct, frozen=True, tag=True):
-    """Sent after each step that has outputs, and on going idle."""
+    """Sent after each step that has outputs or starts a request, and on going idle."""
 
     outputs: list[Output]
     used_pages: int  # Held by requests: neither free nor evictable.

@@ -26,7 +26,7 @@ from oarlock.models.decoder import Decoder
 from oarlock.models.layers.context import RankContext
 from oarlock.models.spec import ModelSpec
 from oarlock.runner.runner import Runner
-from oarlock.scheduler.cache.manager import CacheManager, groups_for
+from oarlock.scheduler.cache.manager import CacheManager
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.source import open_source
 
@@ -105,7 +105,7 @@ def load_model(
 
 def make_cache(decoder: Decoder, pages: int) -> CacheManager:
     """The scheduler's side of the KV cache."""
-    return CacheManager(groups_for(decoder.kv_cache.layout), pages, decoder.context.settings.prefix_cache)
+    return CacheManager(decoder.context.limits, pages, decoder.context.settings.prefix_cache)
 
 
 def start_runner(
@@ -128,5 +128,5 @@ def start_runner(
     runner.warm_up(lambda done, total: report(Progress("graphs", done, total)))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return runner, Ready(
-        min(limits.max_context, kv_tokens), kv_tokens, name, weight_bytes, bytes_before_kv, all_step_bytes
+        min(limits.max_context, kv_tokens), kv_tokens, name, weight_bytes, bytes_before_kv, all_step_bytes, pages
     )

@@ -14,7 +14,6 @@ from oarlock.models.spec import ModelSpec
 _SCORED_TOKENS = 256  # A step has room for this many rows of logits, however few streams are allowed.
 GPU_RESERVE_BYTES = 1 << 30  # For the CUDA context, graphs, and the libraries' own scratch.
 _CPU_POOL_BYTES = 2 << 30
-_LONGEST_CONTEXT = 1 << 31
 _DRAFT_SHARE = 0.6  # Of a step's bytes: a draft that reads more saves too little.
 
 
@@ -50,9 +49,12 @@ def pool_pages(settings: Settings, limits: StepLimits, spare: int) -> int:
 
 
 def longest_context(limits: StepLimits, pages: int) -> int:
-    """That one sequence could have, in a pool of its own. Where every layer has a window, it may be any."""
-    lengths = range(PAGE_TOKENS, _LONGEST_CONTEXT, PAGE_TOKENS)
-    return PAGE_TOKENS * bisect_right(lengths, pages, key=lambda each: limits.layout.sequence_pages(each, each))
+    """That one sequence could have, in a pool of its own."""
+    # Where every layer has a window, a context could have any length.
+    lengths = range(PAGE_TOKENS, max(pages * PAGE_TOKENS, limits.max_context) + PAGE_TOKENS, PAGE_TOKENS)
+    return PAGE_TOKENS * bisect_right(
+        lengths, pages, key=lambda each: limits.layout.sequence_pages(each, limits.tokens)
+    )
 
 
 def wants_self_draft(settings: Settings, draft_bytes: int, draft_share: float, token_bytes: int, spare: int) -> bool:

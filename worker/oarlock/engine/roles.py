@@ -45,9 +45,11 @@ def lead(
         committed = loop.step()
         outputs = committed.outputs if committed else []
         outputs += grammars.advance(outputs)
-        if outputs or scheduler.idle:
+        if (started := scheduler.take_started()) or outputs or scheduler.idle:
             counts = scheduler.verifier.draft_tokens, scheduler.verifier.accepted_tokens
-            driver.send(Outputs(outputs, scheduler.cache.used_pages, *counts, scheduler.running))
+            driver.send(
+                Outputs(outputs, scheduler.cache.used_pages, *counts, scheduler.running, scheduler.preemptions, started)
+            )
         if runner.awaits_masks:
             grammars.settle()
         elif not (committed or loop.in_flight or grammars.idle):

@@ -33,7 +33,7 @@ class PendingMasks:
             if pace.settle():
                 in_time[sequence.slot] = sequence.request.id
             else:
-                sequence.planned -= 1
+                sequence.rewind()
                 step.late.add(sequence)
         self._pending.clear()
         return in_time

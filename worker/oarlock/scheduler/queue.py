@@ -30,6 +30,14 @@ class FairQueue:
         self._turn = 0
         self._head: Sequence | None = None  # Kept, since a full server asks on every step.
 
+    def __len__(self) -> int:
+        return sum(len(line.sequences) for line in self._lines.values())
+
+    def first(self, count: int) -> list[Sequence]:
+        """The head of each client's line in their order, then the second of each, and so on."""
+        lines = [line.sequences[:count] for line in sorted(self._lines.values(), key=self._rank)[:count]]
+        return [sequence for turn in itertools.zip_longest(*lines) for sequence in turn if sequence][:count]
+
     def head(self) -> Sequence | None:
         if self._head is None and self._lines:
             self._head = min(self._lines.values(), key=self._rank).sequences[0]
@@ -39,7 +47,11 @@ class FairQueue:
         """A resumed one is in the middle of its stream, and goes to the front of its client's line."""
         request, arrival = sequence.request, next(self._arrivals)
         sequence.order = (0, 0, 0.0, -arrival) if resumed else (1, request.priority, request.due, arrival)
-        insort(self._lines.setdefault(request.client, _Line(self._turn)).sequences, sequence, key=_order)
+        self.put_back(sequence)
+
+    def put_back(self, sequence: Sequence) -> None:
+        """At the place in its line that it had when it was removed."""
+        insort(self._lines.setdefault(sequence.request.client, _Line(self._turn)).sequences, sequence, key=_order)
         self._head = None
 
     def remove(self, sequence: Sequence) -> None:

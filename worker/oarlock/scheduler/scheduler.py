@@ -8,13 +8,15 @@ A plan with constrained segments needs `masks.settle`, after the commit of the p
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from oarlock.core.plan import CONTINUE, Segment, StepLimits, StepPlan, StepResult
 from oarlock.core.requests import Output, Request
 from oarlock.scheduler.admission import Admitter
-from oarlock.scheduler.budget import PrefillBudget
 from oarlock.scheduler.cache.manager import CacheManager
 from oarlock.scheduler.masks import PendingMasks
-from oarlock.scheduler.sequence import NO_SLOT, Sequence
+from oarlock.scheduler.prefill import PrefillPlanner
+from oarlock.scheduler.sequence import Sequence
 from oarlock.scheduler.speculation.policy import Speculator
 from oarlock.scheduler.speculation.verifier import Verifier
 from oarlock.scheduler.step import Step
@@ -35,7 +37,7 @@ class Scheduler:
         self.verifier = Verifier(speculator, cache)
         self._admitter = Admitter(limits.slots, cache, adapter_slots, long_rope_after)
         self._limits = limits
-        self._context_per_token = context_per_token
+        self._prefill = PrefillPlanner(limits, context_per_token, self._admitter, cache, self.masks)
         self._decode_segments = [Segment(slot, CONTINUE, 1, 1) for slot in range(limits.slots)]
         self._sequences: dict[int, Sequence] = {}
         self._uncommitted: deque[Step] = deque()
@@ -47,6 +49,15 @@ class Scheduler:
     @property
     def running(self) -> int:
         return len(self._admitter.running)
+
+    @property
+    def preemptions(self) -> int:
+        return self._admitter.preemptions
+
+    def take_started(self) -> list[int]:
+        """The requests that have got their first slot since the last call."""
+        started, self._admitter.started = self._admitter.started, []
+        return started
 
     def submit(self, request: Request) -> None:
         """A constrained request's first mask must be ready."""
@@ -64,11 +75,13 @@ class Scheduler:
 
     def plan(self) -> StepPlan | None:
         """The next step, or None if nothing can be launched until a commit, a mask or a new request."""
+        if self._uncommitted and self._uncommitted[-1].long:
+            return None
         admitter, plan, step = self._admitter, StepPlan([], [], []), Step([], [], set())
         admitter.rebalance()
         self._plan_decodes(plan, step)
-        if admitter.prefilling or admitter.waiting.head():
-            self._plan_prefill(plan, step)
+        if admitter.prefilling or admitter.followers or admitter.waiting.head():
+            self._prefill.plan(plan, step)
         if not plan.segments:
             return None
         admitter.planned_steps += 1
@@ -82,47 +95,36 @@ class Scheduler:
         outputs = self.verifier.commit(step, result) if step.choice else self._commit_decodes(step, result)
         if step.chunks:
             outputs += self._commit_prefill(step, result)
-        for output in outputs:
-            if output.finish:
-                self._end(self._sequences[output.id], finite=output.finish != "non_finite")
+        for output in [output for output in outputs if output.finish]:
+            sequence, finite = self._sequences[output.id], output.finish != "non_finite"
+            self._end(sequence, finite)
+            if not finite and len(sequence.tokens) == sequence.resumed_with:
+                outputs.remove(output)
+                self._start_afresh(sequence)
         return outputs
 
     def _plan_decodes(self, plan: StepPlan, step: Step) -> None:
-        admitter, prefilling, outgrown = self._admitter, self._admitter.prefilling, []
+        """All growth is here, from the oldest on, so that no sequence is preempted once it has a segment."""
+        admitter, outgrown = self._admitter, []
         for sequence in admitter.running:  # Preemption shortens this list from its end, which the loop allows.
             pace = sequence.pace
-            if sequence is prefilling or (pace and pace.sits_out):
+            if sequence.prefilling:
+                if (end := min(sequence.planned + self._limits.tokens, sequence.prefill_end)) > sequence.reserved:
+                    admitter.grow(sequence, end, plan)
+            elif pace and pace.sits_out:
                 continue
-            if sequence.planned == sequence.reach:
+            elif sequence.planned == sequence.reach:
                 if sequence.reach < sequence.end and sequence.reach < len(sequence.tokens):
                     outgrown.append(sequence)
             elif sequence.planned < sequence.reserved or admitter.grow(sequence, sequence.planned + 1, plan):
                 if pace:
                     self.masks.expect_decode(sequence, pace, step, plan)
                 sequence.planned += 1
+                sequence.tentative = 0
                 step.decodes.append(sequence)
         plan.segments.extend([self._decode_segments[sequence.slot] for sequence in step.decodes])
         for sequence in reversed(outgrown):  # The long RoPE frequencies apply from its first position on.
             admitter.preempt(sequence)
-
-    def _plan_prefill(self, plan: StepPlan, step: Step) -> None:
-        admitter, waiting = self._admitter, len(self._sequences) - self.running
-        budget = PrefillBudget(self._limits, self._context_per_token, len(step.decodes), waiting)
-        while sequence := admitter.prefilling or admitter.admit(plan, budget):
-            start, scored = sequence.planned, sequence.request.score
-            end = min(start + budget.fit(start, scored), sequence.prefill_end)
-            if end > sequence.reserved and not admitter.grow(sequence, end, plan):
-                break
-            sequence.planned, last = end, end == sequence.prefill_end
-            segment = Segment(sequence.slot, start, end - start, end - start if scored else int(last))
-            budget.spend(start, segment.count, segment.logits)
-            plan.segments.append(segment)
-            step.chunks.append((sequence, segment))
-            if segment.logits and sequence.pace:
-                self.masks.expect(sequence, sequence.pace, step)
-            admitter.prefilling = None if last else sequence
-            if not last:
-                break
 
     def _commit_decodes(self, step: Step, result: StepResult) -> list[Output]:
         late = step.late
@@ -140,12 +142,17 @@ class Scheduler:
                 continue
             if entries and (output := sequence.add_chunk(result, entries, segment.start)):
                 outputs.append(output)
-            if sequence.slot != NO_SLOT:
-                self.cache.advance(sequence, segment.start + segment.count)
         return outputs
 
+    def _start_afresh(self, failed: Sequence) -> None:
+        """The cached pages may be at fault: later tokens of the chunk that wrote them can spoil them."""
+        request = replace(failed.request, output_ids=failed.tokens[failed.prompt_tokens :])
+        self._sequences[request.id] = sequence = Sequence(request, may_resume=False)
+        sequence.resume_after = self._admitter.committed_steps
+        self._admitter.waiting.add(sequence, resumed=True)
+
     def _end(self, sequence: Sequence, finite: bool = True) -> None:
-        self._admitter.remove(sequence)
+        self._admitter.remove(sequence, finite)
         if not finite:
             self.cache.withdraw(sequence)
         sequence.done = True

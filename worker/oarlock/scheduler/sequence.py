@@ -1,6 +1,6 @@
 """A request's progress, as far as the host knows it."""
 
-from oarlock.core.plan import StepResult
+from oarlock.core.plan import PAGE_TOKENS, StepResult
 from oarlock.core.requests import Output, Request
 from oarlock.scheduler.mask_pace import MaskPace
 from oarlock.scheduler.speculation.stats import DraftStats
@@ -9,8 +9,9 @@ NO_SLOT = -1
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, may_resume: bool = True) -> None:
         self.request = request
+        self.may_resume = may_resume  # From the prefix cache.
         self.tokens = request.token_ids + ([] if request.score else request.output_ids)  # Then each committed token.
         self.prompt_tokens = len(request.token_ids)
         # How many positions it computes at most. No logits are needed after the last token.
@@ -21,10 +22,16 @@ class Sequence:
         self.slot = NO_SLOT
         self.reserved = 0  # Positions for which every cache group has room.
         self.planned = 0  # Positions that the device will have computed after the latest plan, at most.
+        self.prefilling = False
+        self.tentative = 0  # How many of the planned positions are of its latest segment, if that was verified,
+        self.verified_at = 0  # and how many verify steps had been planned then.
+        self.rewound_from = 0  # The final length that it had before a late mask took a position back.
+        self.published = 0  # Pages.
+        self.marks = [0]  # See cache/marks.py.
+        self.resumed_with = 0  # How many tokens it had when it last started, if that was from the prefix cache.
         self.pace = MaskPace() if request.constraint else None
         # The host cannot mask a draft token that it has not seen.
         self.draft_stats = DraftStats(self.tokens, may_draft=not self.pace)
-        self.finite = False  # Its present pages have given a finite result.
         self.resume_after = 0  # Once preempted, it waits until this many plans are committed.
         self.cached_tokens = 0
         self.scored = len(request.output_ids)
@@ -34,6 +41,23 @@ class Sequence:
     @property
     def prefill_end(self) -> int:
         return min(len(self.tokens), self.end)
+
+    @property
+    def final_length(self) -> int:
+        """What the device's recurrent checkpoint follows. It is exact while at most one step is uncommitted."""
+        return max(self.planned - self.tentative, self.rewound_from)
+
+    def start(self, slot: int, cached_tokens: int) -> None:
+        self.slot, self.prefilling = slot, True
+        self.planned = self.cached_tokens = cached_tokens
+        self.published, self.marks = cached_tokens // PAGE_TOKENS, [cached_tokens]
+        self.tentative = self.rewound_from = 0
+        self.resumed_with = len(self.tokens) if cached_tokens else 0
+
+    def rewind(self) -> None:
+        """Its latest segment's last position is to be computed again."""
+        self.rewound_from, self.tentative = self.final_length, 0
+        self.planned -= 1
 
     def choose_rope(self, long_after: int) -> None:
         """Call it only while the sequence has no pages."""
@@ -64,7 +88,6 @@ class Sequence:
         output = self.add_token(result, entries.start)
         if first:
             output.cached_tokens = self.cached_tokens
-        self.finite = bool(output.token_ids) and self.slot != NO_SLOT
         return output
 
     def _add_scores(self, result: StepResult, entries: range, start: int) -> Output | None:

@@ -1,6 +1,7 @@
 """The prefix cache: pages by the digest of the tokens up to their end."""
 
 from array import array
+from bisect import bisect_left
 from hashlib import sha256
 
 from oarlock.core.plan import PAGE_TOKENS
@@ -22,6 +23,11 @@ def prefix_digests(sequence: Sequence) -> list[bytes]:
     return digests
 
 
+def common_tokens(first: list[bytes], second: list[bytes]) -> int:
+    """In the whole pages that begin two sequences, from their digests."""
+    return PAGE_TOKENS * bisect_left(range(min(len(first), len(second))), True, key=lambda at: first[at] != second[at])
+
+
 class PrefixCache:
     """One cache group's. The pool evicts from all groups in one order."""
 
@@ -29,6 +35,7 @@ class PrefixCache:
         self._pool = pool
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
+        self.find = self._page_of.get
         pool.on_evict.append(self._forget)
 
     def leading_pages(self, digests: list[bytes]) -> list[int]:
@@ -41,11 +48,14 @@ class PrefixCache:
         return pages
 
     def publish(self, digests: list[bytes], pages: list[int]) -> None:
-        """Offers the first of `pages` to others. A page whose content is already cached stays private."""
-        published = []
+        """Offers held pages to others. One whose content another sequence already offers stays private."""
+        page_of, published = self._page_of, []
+        # An older copy would age in the cache while this one is in use, and leave a hole in the prefix.
+        if older := [page_of[each] for each in digests if each in page_of and not self._pool.is_held(page_of[each])]:
+            self._pool.discard(older)
         for digest, page in zip(digests, pages, strict=False):
-            if digest not in self._page_of:
-                self._page_of[digest], self._digest_of[page] = page, digest
+            if digest not in page_of:
+                page_of[digest], self._digest_of[page] = page, digest
                 published.append(page)
         self._pool.keep(published)
 

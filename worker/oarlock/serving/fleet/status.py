@@ -5,7 +5,6 @@ from typing import Literal
 from msgspec import Struct
 
 from oarlock.core.messages import RankStatus
-from oarlock.core.plan import PAGE_TOKENS
 from oarlock.serving.fleet.fleet import Fleet, ReplicaSlot
 
 
@@ -36,5 +35,5 @@ def _describe(slot: ReplicaSlot, up: bool) -> ReplicaStatus:
             status.running_requests = min(replica.running, status.open_requests)  # It hears of a cancel later.
             status.draft_tokens, status.accepted_tokens = replica.draft_tokens, replica.accepted_tokens
             status.preemptions = replica.preemptions
-            status.total_pages = replica.ready.kv_tokens // PAGE_TOKENS
+            status.total_pages = replica.ready.pages
     return status

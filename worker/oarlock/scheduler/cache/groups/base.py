@@ -31,21 +31,25 @@ class CacheGroup(ABC):
         """The longest of these prefixes from which it can resume. It changes nothing."""
 
     @abstractmethod
-    def demand(self, sequence: Sequence, end: int, hit: Hit) -> int:
+    def admission_pages(self, sequence: Sequence, hit: Hit, others: int) -> int:
+        """The most that a prefill from the hit will take, and room for `others` running sequences to grow a little."""
+
+    @abstractmethod
+    def admit(self, sequence: Sequence, hit: Hit, plan: StepPlan) -> None:
+        """Starts a sequence from its hit, whose pages are already held for it."""
+
+    @abstractmethod
+    def demand(self, sequence: Sequence, end: int) -> int:
         """How many pages `reserve` would take from the pool."""
 
     @abstractmethod
-    def reserve(self, sequence: Sequence, end: int, hit: Hit, plan: StepPlan) -> int:
-        """Makes room for the positions before `end`, and returns up to where the sequence now has room.
-
-        A sequence's first call has its hit, whose pages are already held for it, and the end of its whole prefill.
-        That call alone may stop short, with room for one step's tokens: each later chunk then asks again.
-        """
+    def reserve(self, sequence: Sequence, end: int, plan: StepPlan) -> int:
+        """Makes room for the positions before `end`, or for one step's, and returns up to where there is now room."""
 
     @abstractmethod
-    def advance(self, sequence: Sequence, computed: int, digests: list[bytes]) -> None:
-        """Committed steps have computed so many positions. `digests` are of the prefixes that it may publish."""
+    def publish(self, sequence: Sequence, first: int, digests: list[bytes]) -> None:
+        """The plans so far compute the pages that have these digests, from the sequence's page `first` on."""
 
     @abstractmethod
-    def release(self, sequence: Sequence) -> None:
-        """Gives back all that the sequence holds."""
+    def release(self, sequence: Sequence, digests: list[bytes]) -> None:
+        """Gives back all that the sequence holds, having published what it can of these prefixes."""

@@ -9,30 +9,38 @@ _GROWTH_PAGES = 64  # At most this many are left free after a sequence's pages, 
 
 
 class FullGroup(CacheGroup):
-    def __init__(self, pool: PagePool, table: int = 0) -> None:
+    def __init__(self, pool: PagePool) -> None:
         super().__init__(pool)
-        self._table = table
         self._pages: dict[Sequence, list[int]] = {}
 
     def match(self, digests: list[bytes]) -> Hit:
         pages = self.prefixes.leading_pages(digests)
         return Hit(len(pages) * PAGE_TOKENS, pages)
 
-    def demand(self, sequence: Sequence, end: int, hit: Hit) -> int:
-        return max(page_count(end) - len(self._pages.get(sequence, hit.pages)), 0)
+    def admission_pages(self, sequence: Sequence, hit: Hit, others: int) -> int:
+        return page_count(sequence.prefill_end) - len(hit.pages) + others
 
-    def reserve(self, sequence: Sequence, end: int, hit: Hit, plan: StepPlan) -> int:
-        pages = self._pages.setdefault(sequence, [])
+    def admit(self, sequence: Sequence, hit: Hit, plan: StepPlan) -> None:
+        self._pages[sequence] = hit.pages
+        if hit.pages:
+            plan.grants.append(PageGrant(sequence.slot, 0, hit.pages.copy()))
+
+    def demand(self, sequence: Sequence, end: int) -> int:
+        return max(page_count(end) - len(self._pages[sequence]), 0)
+
+    def reserve(self, sequence: Sequence, end: int, plan: StepPlan) -> int:
+        pages = self._pages[sequence]
         granted, total = len(pages), page_count(end)
         if total > granted:
-            pages += hit.pages
             room = min(page_count(sequence.end) - total, _GROWTH_PAGES)
-            pages += self.pool.take(total - len(pages), pages[-1] if pages else None, room)
-            plan.grants.append(PageGrant(sequence.slot, granted, pages[granted:], self._table))
+            taken = self.pool.take(total - granted, pages[-1] if pages else None, room)
+            plan.grants.append(PageGrant(sequence.slot, granted, taken))
+            pages += taken
         return len(pages) * PAGE_TOKENS
 
-    def advance(self, sequence: Sequence, computed: int, digests: list[bytes]) -> None:
-        self.prefixes.publish(digests, self._pages[sequence])
+    def publish(self, sequence: Sequence, first: int, digests: list[bytes]) -> None:
+        self.prefixes.publish(digests, self._pages[sequence][first : first + len(digests)])
 
-    def release(self, sequence: Sequence) -> None:
+    def release(self, sequence: Sequence, digests: list[bytes]) -> None:
+        self.publish(sequence, 0, digests)  # From the start: a copy that another sequence offered may be gone.
         self.pool.release(self._pages.pop(sequence))
