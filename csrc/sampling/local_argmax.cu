@@ -1,8 +1,8 @@
 // local_argmax: applies any mask, bias, penalties and min_tokens, and sums up each vocabulary chunk for sample_token
-// or global_argmax.
+// or shortlist_tokens.
 //
 // Penalties count the slot's tokens up to the row's position afresh, so they need no state of their own.
-// Shapes:  chunks [rows, chunk_count], of which any past the logits are empty; biases [slots, bias_stride].
+// Shapes:  chunks [rows, chunk_count]; biases [slots, bias_stride].
 // Launch:  a warp for each vocabulary chunk; blockIdx.y is the row.
 #include "sampling/sampling.cuh"
 
@@ -16,8 +16,6 @@ struct Args {
   const Bias* biases;
   VocabChunk* chunks;
   int bias_stride;
-  int chunk_count;
-  int first_id;  // Of the logits, where they are one rank's part.
   float softcap;  // Zero for none. It rewrites the raw logits.
 };
 
@@ -34,7 +32,7 @@ __device__ void apply_mask(const Logits& logits, int row, int chunk, float (&val
 __device__ void adjust(const Args& args, const Token& token, const Slot& sampling, int chunk, float (&values)[PER_LANE]) {
   __shared__ float bias[BLOCK_IDS];
   __shared__ int seen[BLOCK_IDS];
-  const int first_column = blockIdx.x * BLOCK_IDS, first_id = args.first_id + first_column;
+  const int first_column = blockIdx.x * BLOCK_IDS, first_id = args.logits.first_id + first_column;
   for (int i = threadIdx.x; i < BLOCK_IDS; i += THREADS) bias[i] = 0, seen[i] = 0;
   __syncthreads();
   for (int i = threadIdx.x; i < sampling.bias_count; i += THREADS) {
@@ -109,20 +107,17 @@ KERNEL(local_argmax, THREADS, 4) {
   if (draw.is_greedy()) {
 #pragma unroll
     for (int i = PER_LANE - 1; i >= 0; i--)
-      if (values[i] == summary.peak) summary.best = {values[i], args.first_id + id_in_chunk(chunk, i)};
+      if (values[i] == summary.peak) summary.best = {values[i], logits.first_id + id_in_chunk(chunk, i)};
   } else {
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
       if (values[i] == -INFINITE) continue;
       summary.total += draw.weight(values[i], summary.peak);
-      summary.best.consider(draw.candidate(values[i], args.first_id + id_in_chunk(chunk, i)));
+      summary.best.consider(draw.candidate(values[i], logits.first_id + id_in_chunk(chunk, i)));
     }
   }
   summary.total = warp_sum(summary.total);
   summary.best = summary.best.best_of_warp();
-  __syncwarp();
-  if (lane_id() > 0 || chunk >= args.chunk_count) return;
-  if (summary.best.score > -INFINITE) summary.best_raw = raw[summary.best.id - args.first_id];
-  if (chunk * VOCAB_CHUNK >= logits.vocab_size) summary.raw_total = 0;
-  args.chunks[row * args.chunk_count + chunk] = summary;
+  const int chunk_count = ceil_div(logits.vocab_size, VOCAB_CHUNK);
+  if (lane_id() == 0 && chunk < chunk_count) args.chunks[row * chunk_count + chunk] = summary;
 }

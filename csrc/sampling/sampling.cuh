@@ -17,7 +17,8 @@ struct Logits {
   int history_stride;
   int stride;
   int vocab_size;
-  int token_limit;  // Ids from here up count in the softmax's sum, and are never output.
+  int token_limit;  // Columns from here up count in the softmax's sum, and are never output.
+  int first_id;     // Of column 0, where these are one rank's logits.
 };
 
 // The higher score wins, and among equals the lower id.
@@ -45,6 +46,7 @@ struct Result {
   int id;  // -1 if the logits were not finite, REJECTED after a wrong draft token, NOT_DRAFTED past the last one.
   float logprob;
   Candidate top[MAX_TOP_LOGPROBS];
+  int diverged;  // Set in the first result once the ranks have disagreed on some token.
 };
 
 // What local_argmax finds in VOCAB_CHUNK logits.
@@ -53,7 +55,6 @@ struct alignas(16) VocabChunk {
   float listed_peak;          // Of the raw logits that may be output.
   float peak, total;          // Of the adjusted logits that may be output, at the row's temperature.
   Candidate best;
-  float best_raw;  // Its logit.
 };
 
 __device__ inline bool has_penalties(const Slot& sampling) {
@@ -63,9 +64,39 @@ __device__ inline bool is_adjusted(const Logits& logits, const Slot& sampling) {
   return logits.masks || has_penalties(sampling) || sampling.bias_count + sampling.early_stop_count > 0;
 }
 
+__device__ inline bool is_filtered(const Slot& sampling) {
+  return sampling.temperature > 0 && (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0);
+}
+__device__ inline float min_p_floor(const Slot& sampling, float peak) { return peak + sampling.temperature * logf(sampling.min_p); }
+
 // The index of the token that a row of logits follows, or -1 where there is nothing to draw.
 __device__ inline int token_of_row(const Logits& logits, int row) {
   return logits.masks && logits.mask_indices[row] < 0 ? -1 : logits.logit_tokens[row];
+}
+
+// Where the token after this one goes.
+__device__ inline int& next_token(const Logits& logits, const Token& token) {
+  return logits.history[int64_t(token.slot) * logits.history_stride + token.position + 1];
+}
+
+// Where a draw goes, which depends on what the pass is for.
+struct Draws {
+  Result* results;
+  int* alternates;
+  float* gaps;
+  int purpose;
+};
+
+__device__ inline void put_draw(const Draws& draws, const Logits& logits, const Token& token, int id, float logprob, bool finite) {
+  if (!logits.slots[token.slot].score && draws.purpose == PLAIN) next_token(logits, token) = id;
+  draws.results[blockIdx.x].id = finite ? id : -1, draws.results[blockIdx.x].logprob = logprob;
+}
+
+__device__ inline void put_draft(const Draws& draws, const Logits& logits, const Token& token, Candidate drawn, Candidate alternate) {
+  const int at = token.slot * ALTERNATES + (token.position + 1) % ALTERNATES;
+  const float temperature = logits.slots[token.slot].temperature;
+  next_token(logits, token) = drawn.id, draws.alternates[at] = alternate.score > -INFINITE ? alternate.id : 0;
+  draws.gaps[at] = fabsf(drawn.score - alternate.score) * (temperature > 0 ? temperature : 1);
 }
 
 __device__ inline int id_in_chunk(int chunk, int i) { return chunk * VOCAB_CHUNK + i / 4 * 128 + lane_id() * 4 + i % 4; }

@@ -15,6 +15,5 @@ KERNEL(sync_tokens, 32, 1) {
   const int row = blockIdx.x * 32 + threadIdx.x;
   if (row >= args.rows || logits.logit_tokens[row] < 0) return;
   const Token token = logits.tokens[logits.logit_tokens[row]];
-  if (logits.slots[token.slot].constrained)
-    logits.history[int64_t(token.slot) * logits.history_stride + token.position + 1] = max(0, args.results[row].id);
+  if (logits.slots[token.slot].constrained) next_token(logits, token) = max(0, args.results[row].id);
 }

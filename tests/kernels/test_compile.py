@@ -11,7 +11,7 @@ from oarlock.engine.preview import empty_decoders
 from oarlock.kernels.cuda.runtime.compiler import KERNELS, Compiler
 from oarlock.kernels.cuda.runtime.gpu import H100, Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.state import Purpose, StepShape
+from oarlock.kernels.state import LogitsShard, Purpose, StepShape
 from oarlock.weights.sources.config import read_spec
 
 GPUS = {
@@ -52,13 +52,16 @@ def launched_variants(gpu, folder):
             decoder.step(StepShape(tokens, decoding, settings.adapter_slots > 0), spec.vocab_size)
         decoder.step(StepShape(1, True, purpose=Purpose.DRAFT), spec.vocab_size)
         decoder.step(StepShape(8, purpose=Purpose.VERIFY), spec.vocab_size)
-        decoder.step(StepShape(1, True, candidates=True), spec.vocab_size)
+        decoder.context.backend.sampler.reserve(8, ranks=2)
+        decoder.context.buffers.allocate()
+        shard = LogitsShard(torch.empty(1, 8, device="meta"), 0, 2, lambda part, parts: None)
+        decoder.context.backend.sampler.sample_shard(shard, 8, None, Purpose.PLAIN)
         decoder.context.backend.speculation.ngram_lookup()
         decoder.context.backend.speculation.draft_loop(lambda: None)
         decoder.context.backend.sampler.sync_tokens(8)
         rows = torch.empty(8, 8, device="meta")
         decoder.context.backend.ops.mean_squares(rows, rows, (8, 8), rows)
-        decoder.finish(8, spec.vocab_size)
+        decoder.finish(StepShape(8), spec.vocab_size)
         variants |= launcher._functions
     return list(variants)
 

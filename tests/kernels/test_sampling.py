@@ -1,4 +1,6 @@
 import random
+from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from oarlock.core.arithmetic import round_up
 from oarlock.core.plan import Admission, StepLimits, mask_words
 from oarlock.core.requests import Sampling
 from oarlock.kernels.buffers import Buffers
-from oarlock.kernels.state import RESULT, Masks, Purpose, StepShape
+from oarlock.kernels.limits import LISTED_TOP_K
+from oarlock.kernels.state import ID, RESULT, LogitsShard, Masks, Purpose, StepShape
 from oarlock.runner.slots import Slots
 from oarlock.runner.uploads import Uploads
 from tests.kernels.rig import CPU, Rig
@@ -34,7 +37,7 @@ def random_sampling(pick, vocabulary):
 
 def begin(rig, admissions, logits, token_limit):
     """Returns the logits as the kernels take them."""
-    rig.cuda.sampler.reserve(logits.shape[1])
+    rig.cuda.sampler.reserve(logits.shape[1], ranks=8)
     state = rig.reference.state
     uploads = Uploads(state.words, Buffers(CPU))
     slots = Slots(state, uploads, token_limit)
@@ -53,10 +56,10 @@ def begin(rig, admissions, logits, token_limit):
 def sample_on_both(rig, admissions, logits, token_limit, softcap=None, purpose=Purpose.PLAIN, masks=None):
     state, ours = rig.reference.state, begin(rig, admissions, logits, token_limit)
     rig.cuda.sampler.sample(ours, token_limit, softcap, purpose)
-    rig.reference.sampler.sample(logits, token_limit, softcap, purpose)
+    rig.reference.sampler.sample(logits := logits.clone(), token_limit, softcap, purpose)
     if masks:
-        rig.cuda.sampler.resample(ours, token_limit, softcap, Masks(*(part.to(rig.device) for part in masks)))
-        rig.reference.sampler.resample(logits, token_limit, softcap, masks)
+        rig.cuda.sampler.resample(ours, token_limit, Masks(*(part.to(rig.device) for part in masks)))
+        rig.reference.sampler.resample(logits, token_limit, masks)
     assert torch.equal(rig.cuda.state.history.cpu(), state.history)
     assert torch.equal(rig.cuda.state.alternates.cpu(), state.alternates)
     torch.testing.assert_close(rig.cuda.state.gaps.cpu(), state.gaps, atol=1e-3, rtol=1e-4)
@@ -89,7 +92,7 @@ def test_sampling_matches_reference(target, vocabulary, token_limit):
 
 
 @pytest.mark.parametrize(("vocabulary", "token_limit"), [(3000, 2990), (128_256, 128_256)])
-def test_a_redraw_keeps_to_the_masks_and_leaves_other_rows_alone(target, vocabulary, token_limit):
+def test_a_resample_keeps_to_the_masks_and_leaves_other_rows_alone(target, vocabulary, token_limit):
     if target.emulated and (target.portable or vocabulary > 10_000):
         pytest.skip("slow to emulate, and the same code")
     rows, pick = 32, random.Random(2)
@@ -113,7 +116,7 @@ def test_a_redraw_keeps_to_the_masks_and_leaves_other_rows_alone(target, vocabul
 
 
 @pytest.mark.covers("sync_tokens")
-def test_only_constrained_slots_adopt_the_results(target):
+def test_only_constrained_slots_take_the_results(target):
     rig = Rig(target, limits=StepLimits(40, 64, 64, LENGTH))
     admissions = [Admission(slot, [1] * LENGTH, PROMPT, Sampling(), constrained=slot % 2 == 0) for slot in range(35)]
     begin(rig, admissions, rig.random(40, 8), 8)
@@ -134,10 +137,10 @@ def test_a_row_that_is_not_finite_fails_alone(target):
     assert got["id"][:3].tolist() == [-1, -1, -1] and got["id"][3] >= 0
 
 
-def test_a_guess_comes_with_the_runner_up_and_their_gap(target):
+def test_a_draft_token_comes_with_its_alternate_and_their_gap(target):
     rig, pick = Rig(target, limits=StepLimits(12, 64, 64, LENGTH)), random.Random(0)
     logits = rig.random(12, 1500, scale=3)
-    logits[::2, 512:] -= 9  # Then both are in one band.
+    logits[::2, 512:] -= 9  # Then both are in one vocabulary chunk.
     admissions = [Admission(slot, [1] * LENGTH, PROMPT, random_sampling(pick, 1500)) for slot in range(12)]
     sample_on_both(rig, admissions, logits, 1490, purpose=Purpose.DRAFT)
     state = rig.reference.state
@@ -145,24 +148,83 @@ def test_a_guess_comes_with_the_runner_up_and_their_gap(target):
     assert (state.gaps.sum(1) > 0).sum() > 9
 
 
-@pytest.mark.covers("global_argmax")
-def test_the_ranks_candidates_give_the_token_of_the_whole_logits(target):
-    rig, pick = Rig(target, limits=StepLimits(16, 64, 64, LENGTH)), random.Random(1)
-    logits, parts = rig.random(16, 2900, scale=3), [(0, 1152), (1152, 2304), (2304, 2900)]
-    logits[::3], logits[5, 2000] = logits[::3].round(), torch.nan
-    samplings = [replace(random_sampling(pick, 2900), top_k=0, top_p=1, min_p=0, logprobs=0) for _ in range(16)]
+def sample_in_shards(rig, backend, admissions, logits, cuts, token_limit, softcap, purpose, before=lambda rank: None):
+    """Each rank runs once for each exchange and once more, on what all have sent so far. Returns the bytes sent."""
+    sent, ranks = {}, len(cuts) - 1
+    rig.reference.sampler.reserve(logits.shape[1], ranks)
+    for finished in range(3):
+        for rank, (start, stop) in enumerate(pairwise(cuts)):
+            exchanges = iter(range(2))
+
+            def all_gather(part, parts, rank=rank, exchanges=exchanges, finished=finished):
+                rig.settle()
+                sent[exchange := next(exchanges), rank] = part.clone()
+                if exchange >= finished:
+                    raise StopIteration
+                parts.copy_(torch.stack([sent[exchange, each] for each in range(ranks)]))
+
+            ours = begin(rig, admissions, logits, token_limit)
+            backend.state.results.zero_()
+            before(rank)
+            shard = LogitsShard(
+                (ours if backend is rig.cuda else logits.clone())[:, start:stop], start, ranks, all_gather
+            )
+            with suppress(StopIteration):
+                backend.sampler.sample_shard(shard, token_limit, softcap, purpose)
+            if finished == 2:
+                break  # Rank 0 stands for all.
+    return sent[0, 0].nbytes + sent[1, 0].nbytes
+
+
+@pytest.mark.parametrize("purpose", [Purpose.PLAIN, Purpose.DRAFT], ids=lambda purpose: purpose.name)
+@pytest.mark.parametrize(
+    ("cuts", "token_limit"),
+    [((0, 1152, 2304, 2900), 2200), ((0, 8, 13), 13), (tuple(range(0, 128_257, 16_032)), 128_256)],
+    ids=["uneven", "tiny", "llama"],
+)
+@pytest.mark.covers("shortlist_tokens", "tally_finalists", "global_argmax", token_limit=2200)
+def test_two_small_exchanges_give_the_draw_of_the_whole_logits(target, cuts, token_limit, purpose):
+    if target.emulated and (target.portable or token_limit > 10_000):
+        pytest.skip("slow to emulate, and the same code")
+    rows, vocabulary, pick = 20, cuts[-1], random.Random(1)
+    rig = Rig(target, limits=StepLimits(rows, 64, 64, LENGTH))
+    logits = rig.random(rows, vocabulary) * torch.linspace(0.2, 4, rows)[:, None]
+    logits[::3], logits[5, -3] = logits[::3].round(), torch.nan
+    samplings = [random_sampling(pick, vocabulary) for _ in range(rows - 6)]
+    samplings += [Sampling(temperature=1, top_p=0.3, top_k=k, seed=k) for k in (0, 20, LISTED_TOP_K)]
+    samplings += [Sampling(temperature=2, top_k=k, seed=k) for k in (5, 60, 400)]
+    samplings = [replace(each, top_p=1) if each.top_k == 700 else each for each in samplings]
     likely = [row.nan_to_num().topk(9).indices.tolist() for row in logits]
-    admissions = [Admission(slot, pick.choices(likely[slot], k=LENGTH), PROMPT, samplings[slot]) for slot in range(16)]
-    want = sample_on_both(rig, admissions, logits, 2200, softcap=20)[1].copy()
-    history = rig.reference.state.history.clone()
-    rig.reference.sampler.reserve(2900)
+    admissions = [
+        Admission(slot, pick.choices(likely[slot], k=LENGTH), PROMPT, each, score=slot == 7 and not purpose)
+        for slot, each in enumerate(samplings)
+    ]
+    want = sample_on_both(rig, admissions, logits, token_limit, 20, purpose)[1].copy()
+    history, alternates, gaps = (
+        getattr(rig.reference.state, name).clone() for name in ("history", "alternates", "gaps")
+    )
     for backend in (rig.cuda, rig.reference):
-        ours = begin(rig, admissions, logits, 2200)
-        backend.state.results.zero_()
-        whole = ours if backend is rig.cuda else logits
-        backend.sampler.global_argmax(
-            torch.stack([backend.sampler.local_argmax(whole[:, a:b], a, 1152, 2200, 20).clone() for a, b in parts])
-        )
-        got = backend.state.results[:16].cpu().numpy().view(RESULT)[:, 0]
-        assert got["id"].tolist() == want["id"].tolist() and torch.equal(backend.state.history.cpu(), history)
-        np.testing.assert_allclose(got["logprob"], want["logprob"], atol=1e-4)
+        rig.reference.state.alternates.zero_(), rig.reference.state.gaps.zero_()
+        sent = sample_in_shards(rig, backend, admissions, logits, cuts, token_limit, 20, purpose)
+        assert backend is rig.reference or sent < 2500 * rows
+        assert torch.equal(backend.state.history.cpu(), history)
+        assert torch.equal(backend.state.alternates.cpu(), alternates)
+        torch.testing.assert_close(backend.state.gaps.cpu(), gaps, atol=1e-3, rtol=1e-4)
+        got, finite = backend.state.results[:rows].cpu().numpy().view(RESULT)[:, 0], want["id"] >= 0
+        assert got["id"].tolist() == want["id"].tolist() and not got["diverged"].any()
+        assert got["top"]["id"][finite].tolist() == want["top"]["id"][finite].tolist()
+        np.testing.assert_allclose(got["logprob"][finite], want["logprob"][finite], atol=1e-4)
+        np.testing.assert_allclose(got["top"]["logprob"][finite], want["top"]["logprob"][finite], atol=1e-4)
+
+
+@pytest.mark.covers("global_argmax")
+def test_ranks_that_hold_different_tokens_are_noticed(target):
+    rig = Rig(target, limits=StepLimits(3, 64, 64, LENGTH))
+    admissions = [Admission(slot, [1] * LENGTH, PROMPT, Sampling()) for slot in range(3)]
+    for backend in (rig.cuda, rig.reference):
+
+        def differ(rank, backend=backend):
+            backend.state.tokens[2, ID] += rank
+
+        sample_in_shards(rig, backend, admissions, rig.random(3, 32), (0, 16, 32), 32, None, Purpose.PLAIN, differ)
+        assert backend.state.results[0].cpu().numpy().view(RESULT)["diverged"] == 1

@@ -10,6 +10,8 @@ from torch._C._distributed_c10d import FileStore, Store
 
 from oarlock.models.sharding import Shard
 
+_WARM_UP_BYTES = [1 << bits for bits in range(10, 27, 2)]
+
 
 class Collectives:
     """With one rank there is no process group, and nothing to exchange."""
@@ -42,14 +44,27 @@ class Collectives:
             dist.all_reduce(tensor)
 
     def all_gather(self, part: Tensor, parts: Tensor) -> None:
-        """parts[r] becomes rank r's part. Needs several ranks."""
+        """parts[r] becomes rank r's part. With no peers to ask, every part is this one."""
         if self._active:
             dist.all_gather_into_tensor(parts.flatten(0, 1), part)
+        else:
+            parts.copy_(part)
 
     def broadcast(self, tensor: Tensor) -> None:
         """From rank 0."""
         if self._active:
             dist.broadcast(tensor, 0)
+
+    def warm_up(self) -> None:
+        """NCCL connects and allocates at the first use of each algorithm, which it chooses by operation and size."""
+        if not self._active or self._device.type != "cuda":
+            return
+        for size in _WARM_UP_BYTES:
+            parts = torch.zeros(self.shard.ranks, size // self.shard.ranks // 2, dtype=torch.half, device=self._device)
+            self.all_reduce(parts)
+            self.all_gather(parts[0].clone(), parts)
+            self.broadcast(parts)
+        torch.cuda.synchronize(self._device)
 
     def exchange(self, number: int) -> list[int]:
         """Every rank's number, in rank order. It waits for the device, so it is for start-up."""

@@ -94,6 +94,7 @@ def load_model(
     spec, launcher = read_spec(folder), None
     if device.type == "cuda":
         launcher = Launcher(Gpu.of(device), getattr(torch, spec.dtype), Path(config.kernel_cache))
+    collectives.warm_up()  # Before any memory is counted, and outside any graph.
     decoder, draft = load_decoders(settings, folder, device, collectives, launcher, report, spec)
     collectives.exchange(0)  # Ranks that share a GPU have all loaded after this.
     add_self_draft(decoder, spare_bytes(settings, device))

@@ -23,7 +23,9 @@ def connect_peers(contexts: Sequence[RankContext], hidden: int) -> None:
         raise StartupError("--all-reduce peer needs GPUs")
     shard, patience = first.shard, _PATIENCE * first.settings.hang_seconds
     try:
-        peers = Peers.connect(shard.rank, shard.ranks, hidden, patience, first.collectives.exchange)
+        peers = Peers.connect(
+            first.buffers.device, shard.rank, shard.ranks, hidden, patience, first.collectives.exchange
+        )
     except RuntimeError as error:
         raise StartupError(
             f"--all-reduce peer needs GPUs of one host that reach each other's memory: {error}"

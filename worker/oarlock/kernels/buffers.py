@@ -2,6 +2,7 @@
 
 import math
 from enum import Enum, auto
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +29,7 @@ class Region(Enum):
     WORKSPACE = auto()  # Lives within one operation: unpacked weights, partial sums, adjusted logits.
     SPLITS = auto()  # The step's work for decode attention,
     TILES = auto()  # and for prefill attention.
+    SHORTLISTS = auto()  # What the ranks exchange to sample.
     COUNTERS = auto()  # Zero between kernels.
 
 
@@ -39,8 +41,9 @@ class Buffers:
         self._sizes = dict.fromkeys(Region, 0)
         self._regions: dict[Region, Tensor] = {}
         self._module: Any = torch.cuda if device.type == "cuda" else torch.cpu  # A CPU's streams do nothing.
-        self.compute_stream = self._module.Stream()  # The default stream cannot be captured in a graph.
-        self.upload_stream = self._module.Stream()
+        stream = partial(torch.cuda.Stream, device) if device.type == "cuda" else torch.cpu.Stream
+        self.compute_stream: Any = stream()  # The default stream cannot be captured in a graph.
+        self.upload_stream: Any = stream()
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +76,11 @@ class Buffers:
         if self.device.type != "cuda":
             return host.numpy(), host
         exposed = SimpleNamespace(__cuda_array_interface__=host.numpy().__array_interface__, owner=host)
-        return host.numpy(), torch.as_tensor(exposed)
+        with torch.cuda.device(self.device):
+            tensor = torch.as_tensor(exposed, device=self.device)
+        if tensor.data_ptr() != host.data_ptr():
+            raise RuntimeError(f"torch copied pinned memory to {self.device}, where it was to be read in place")
+        return host.numpy(), tensor
 
     def event(self) -> Any:
         return self._module.Event()

@@ -24,7 +24,7 @@ from oarlock.kernels.operands import (
     ResidualUpdate,
     StatePieces,
 )
-from oarlock.kernels.state import DeviceState, Masks, Purpose, StepShape
+from oarlock.kernels.state import DeviceState, LogitsShard, Masks, Purpose, StepShape
 from oarlock.models.blocks.block import Activation
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.weight import Weight
@@ -106,24 +106,19 @@ class Ops(Protocol):
 
 
 class Sampler(Protocol):
-    def reserve(self, vocab_size: int) -> None: ...
+    def reserve(self, vocab_size: int, ranks: int) -> None: ...
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
-        """Fills state.results, and appends each drawn token to its slot's history."""
+        """Fills state.results, and appends each drawn token to its slot's history. It caps the logits in place."""
 
-    def resample(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
+    def sample_shard(self, shard: LogitsShard, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
+        """The same on every rank, by two small exchanges. With top-p, it takes a top-k of up to LISTED_TOP_K."""
+
+    def resample(self, logits: Tensor, token_limit: int, masks: Masks) -> None:
         """After `sample` of the same logits: replaces the result and the token of each row that has a mask."""
 
     def sync_tokens(self, rows: int) -> None:
         """Replaces each constrained slot's drawn token with the one in the first `rows` of state.results."""
-
-    def local_argmax(
-        self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None
-    ) -> Tensor:
-        """A few float32 words for each row of one rank's logits. No rank has more than `widest` of those."""
-
-    def global_argmax(self, candidates: Tensor) -> None:
-        """Does as `sample` from [ranks, rows, words], if no row has a filter, lists logprobs or is scored."""
 
 
 class Speculation(Protocol):

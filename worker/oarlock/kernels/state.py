@@ -22,7 +22,8 @@ SLOT = np.dtype(
     + [(name, "i4") for name in ("angle_offset", "adapter", "constrained", "min_tokens", "early_stop_count")]
 )
 BIAS = np.dtype([("id", "i4"), ("value", "f4")])
-RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", [("logprob", "f4"), ("id", "i4")], MAX_TOP_LOGPROBS)])
+_TOP = [("logprob", "f4"), ("id", "i4")]
+RESULT = np.dtype([("id", "i4"), ("logprob", "f4"), ("top", _TOP, MAX_TOP_LOGPROBS), ("diverged", "i4")])
 SEGMENT_WORDS = 7  # slot, start, count, logits, first token, first row of logits, draft tokens
 TOKEN_WORDS = 8
 ID, SLOT_INDEX, POSITION, KV_INDEX, ANGLE_ROW, ADAPTER, ENDS_SEGMENT, IS_ALTERNATE = range(TOKEN_WORDS)
@@ -86,6 +87,15 @@ class DeviceState:
             setattr(self, name, part[: math.prod(shape)].view(field.dtype).view(shape))
 
 
+class LogitsShard(NamedTuple):
+    """One rank's part of the vocabulary."""
+
+    values: Tensor  # float32 [rows, width]
+    first_id: int
+    ranks: int
+    all_gather: Callable[[Tensor, Tensor], None]  # From this rank's part, to [ranks, ...].
+
+
 class Masks(NamedTuple):
     """Which tokens some rows of logits may draw."""
 
@@ -109,7 +119,7 @@ class StepShape(NamedTuple):
     decoding: bool = False  # Every segment is one token, sampled by the step before.
     adapters: bool = False  # Some segment has an adapter.
     purpose: Purpose = Purpose.PLAIN
-    candidates: bool = False  # The ranks exchange their best tokens, and not their logits.
+    whole_logits: bool = False  # The ranks gather them, for a row that their shortlists cannot serve.
 
     @property
     def prefill(self) -> bool:

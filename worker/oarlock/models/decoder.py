@@ -83,10 +83,10 @@ class Decoder:
         if shape.purpose is Purpose.VERIFY:
             backend.speculation.accept()
 
-    def finish(self, logits: int, token_limit: int) -> None:
-        """Samples after a prefill step, for up to `logits` of its tokens."""
-        context, backend = self.context, self.context.backend
+    def finish(self, shape: StepShape, token_limit: int) -> None:
+        """Samples after a prefill step, for as many of its tokens as `shape` has."""
+        context, backend, logits = self.context, self.context.backend, shape.tokens
         normed = context.scratch(Region.NORMED, context.limits.tokens, self.spec.hidden)
         picked = context.scratch(Region.DELTA, logits, self.spec.hidden)
         backend.ops.gather_rows(normed, backend.state.logit_tokens[:logits], picked)
-        self.head(Activations(picked), StepShape(logits), token_limit)
+        self.head(Activations(picked), shape, token_limit)

@@ -22,15 +22,16 @@ from oarlock.weights.formats.lora import Adapter
 
 
 def step_work(decoder: Decoder, token_limit: int, verifies: bool = True) -> Work:
-    """By a step's shape, or by the count of logits that finish a prefill step."""
+    """By a step's shape, or for the end of a prefill step by ("finish", a shape with its count of logits)."""
     limits, adapters = decoder.context.limits, decoder.context.settings.adapter_slots > 0
-    shapes = step_shapes(limits, adapters)
-    if decoder.context.shard.ranks > 1:
-        shapes += [shape._replace(candidates=True) for shape in shapes if shape.decoding]
+    shapes, ends = step_shapes(limits, adapters), [StepShape(logits) for logits in logit_sizes(limits)]
     if verifies:
         shapes += [StepShape(size, False, each, Purpose.VERIFY) for size in VERIFY_SIZES for each in {False, adapters}]
+    if decoder.context.shard.ranks > 1:
+        shapes += [shape._replace(whole_logits=True) for shape in shapes if not shape.prefill]
+        ends += [shape._replace(whole_logits=True) for shape in ends]
     work: Work = {shape: partial(decoder.step, shape, token_limit) for shape in shapes}
-    work.update((logits, partial(decoder.finish, logits, token_limit)) for logits in logit_sizes(limits))
+    work.update((("finish", shape), partial(decoder.finish, shape, token_limit)) for shape in ends)
     return work
 
 
@@ -50,6 +51,7 @@ class Runner:
         self._recurrent = context.limits.layout.state_pages > 0
         self.pages = pages
         self._decoder = decoder
+        self._sharded = context.shard.ranks > 1
         self._state = context.backend.state
         self._uploads = Uploads(self._state.words, buffers)
         self._slots = Slots(self._state, self._uploads, token_limit)
@@ -179,15 +181,19 @@ class Runner:
             before = self._proposers[plan.verify.proposer].propose(len(plan.segments), depth, adapters)
         else:
             before = [key for proposer in self._proposers.values() for key in proposer.before_step(batch.shape)]
-        shape = batch.shape
-        if shape.decoding and self._decoder.context.shard.ranks > 1:
-            shape = shape._replace(candidates=self._slots.need_logits.isdisjoint(batch.result_slots))
-        self._launches = [*before, shape, *([batch.logits] if shape.prefill and batch.logits else ())]
+        whole = self._sharded and not self._slots.need_logits.isdisjoint(batch.result_slots)
+        if not batch.shape.prefill:
+            self._launches = [*before, batch.shape._replace(whole_logits=True) if whole else batch.shape]
+        else:
+            finish = [("finish", StepShape(batch.logits, whole_logits=whole))] if batch.logits else []
+            self._launches = [*before, batch.shape, *finish]
 
     def collect(self) -> StepResult:
         """Waits for the oldest step in flight."""
         batch, top_logprobs, download = self._in_flight.popleft()
         download.done.synchronize()
+        if self._sharded and download.records["diverged"][0]:
+            raise RuntimeError("the ranks drew different tokens, so one of their GPUs or links is faulty")
         records = download.records[batch.result_rows]
         listed = {
             entry: [(token, logprob) for logprob, token in records["top"][entry, :count].tolist()]

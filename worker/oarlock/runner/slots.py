@@ -6,6 +6,7 @@ import numpy as np
 
 from oarlock.core.plan import NO_ADAPTER, STATE_TABLE, Admission, PageGrant, Rewind, StepPlan
 from oarlock.core.requests import GREEDY_BELOW
+from oarlock.kernels.limits import LISTED_TOP_K
 from oarlock.kernels.state import BIAS, SLOT, DeviceState
 from oarlock.runner.uploads import Uploads
 
@@ -17,7 +18,7 @@ class Slots:
         self._token_limit = token_limit
         self.adapted: set[int] = set()  # The slots that have an adapter.
         self.constrained: set[int] = set()
-        self.need_logits: set[int] = set()  # Those for which the ranks' best tokens are not enough.
+        self.need_logits: set[int] = set()  # Those for which the ranks must gather whole logits.
         self.top_logprobs: dict[int, int] = {}  # Of the slots that list any.
 
     def admit(self, admission: Admission) -> None:
@@ -25,7 +26,7 @@ class Slots:
         listed = min(sampling.logprobs or 0, self._token_limit)
         derived = {
             "temperature": 0 if sampling.temperature < GREEDY_BELOW else sampling.temperature,
-            "top_k": min(sampling.top_k, self._token_limit),
+            "top_k": sampling.top_k if sampling.top_k < self._token_limit else 0,
             "top_logprobs": listed,
             "score": admission.score,
             "prompt_tokens": admission.prompt_tokens,
@@ -46,9 +47,8 @@ class Slots:
                 raise ValueError(f"{len(values)} entries of {values.dtype} do not fit in a slot")
             self._uploads.put(part, slot * part.stride(0), values.view(np.int32))
         (self.adapted.discard if admission.adapter == NO_ADAPTER else self.adapted.add)(slot)
-        filtered = 0 < sampling.top_k < self._token_limit or sampling.top_p < 1 or sampling.min_p > 0
-        needs_logits = listed or admission.constrained or (filtered and derived["temperature"])
-        (self.need_logits.add if needs_logits else self.need_logits.discard)(slot)
+        unlisted = derived["temperature"] and sampling.top_p < 1 and derived["top_k"] > LISTED_TOP_K
+        (self.need_logits.add if unlisted or admission.constrained else self.need_logits.discard)(slot)
         (self.constrained.add if admission.constrained else self.constrained.discard)(slot)
         self.top_logprobs.pop(slot, None)
         if listed:

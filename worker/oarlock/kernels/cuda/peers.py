@@ -32,13 +32,19 @@ class Peers:
 
     @classmethod
     def connect(
-        cls, rank: int, ranks: int, hidden: int, patience_seconds: float, exchange: Callable[[int], list[int]]
+        cls,
+        device: torch.device,
+        rank: int,
+        ranks: int,
+        hidden: int,
+        patience_seconds: float,
+        exchange: Callable[[int], list[int]],
     ) -> Self:
         """`exchange` gathers a number from every rank. The memory lasts as long as the process."""
         size = inbox_bytes(ranks, hidden)
         own = call(driver.cuMemAlloc, size)  # Not torch's, which may be a part of a larger allocation.
         call(driver.cuMemsetD8, own, 0, size)
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(device)
         handle = call(driver.cuIpcGetMemHandle, own)
         words = [exchange(word) for word in _HANDLE.unpack(ctypes.string_at(handle.getPtr(), _HANDLE.size))]
         addresses = []
@@ -46,7 +52,7 @@ class Peers:
             ctypes.memmove(handle.getPtr(), _HANDLE.pack(*theirs), _HANDLE.size)
             flags = driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
             addresses.append(int(own if peer == rank else call(driver.cuIpcOpenMemHandle, handle, flags)))
-        inboxes = torch.tensor(addresses, device="cuda")
+        inboxes = torch.tensor(addresses, device=device)
         return cls(
             inboxes, inboxes.new_zeros(PEER_ALL_REDUCE_TOKENS, dtype=torch.int32), rank, hidden, patience_seconds
         )

@@ -1,11 +1,23 @@
 """Sampling written the obvious way, with a sort. The noise is the kernels', so both draw the same tokens."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from oarlock.kernels.state import ALTERNATES, BIAS, ID, POSITION, RESULT, SLOT, SLOT_INDEX, DeviceState, Masks, Purpose
+from oarlock.kernels.reference.shortlists import Draw, ShardRow, draw_together
+from oarlock.kernels.state import (
+    ALTERNATES,
+    BIAS,
+    ID,
+    POSITION,
+    RESULT,
+    SLOT,
+    SLOT_INDEX,
+    DeviceState,
+    LogitsShard,
+    Masks,
+    Purpose,
+)
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -15,44 +27,48 @@ class ReferenceSampler:
         self._state = state
         self._vocab_size = 0
 
-    def reserve(self, vocab_size: int) -> None:
+    def reserve(self, vocab_size: int, ranks: int) -> None:
         self._vocab_size = vocab_size
 
     def sample(self, logits: Tensor, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
         for row, token in self._sampled_tokens(len(logits)):
-            sample_row(self._state, row, token, _capped(logits[row], softcap), token_limit, purpose)
+            sample_row(self._state, row, token, _cap(logits[row], softcap), token_limit, purpose)
 
-    def resample(self, logits: Tensor, token_limit: int, softcap: float | None, masks: Masks) -> None:
+    def sample_shard(self, shard: LogitsShard, token_limit: int, softcap: float | None, purpose: Purpose) -> None:
+        rows = []
+        for row, token in self._sampled_tokens(len(shard.values)):
+            whole = np.full(self._vocab_size, -np.inf, dtype=np.float32)
+            whole[shard.first_id :][: shard.values.shape[1]] = _cap(shard.values[row], softcap).numpy()
+            sampling, adjusted = _sampling_of(self._state, token), _adjust(self._state, token, whole)
+            adjusted[token_limit:] = -np.inf
+            scores = adjusted if sampling["temperature"] == 0 else _noisy(adjusted, sampling, token[POSITION])
+            following = int(self._state.history[token[SLOT_INDEX], token[POSITION] + 1])
+            rows.append(ShardRow(row, token, sampling, whole, adjusted, scores, following, token_limit))
+        for each, (draw, diverged) in zip(rows, draw_together(rows, shard), strict=True):
+            _put(self._state, each.row, each.token, draw, purpose)
+            self._state.results.numpy().view(RESULT)["diverged"][0] |= diverged
+
+    def resample(self, logits: Tensor, token_limit: int, masks: Masks) -> None:
         for row, token in self._sampled_tokens(len(logits)):
             if (at := int(masks.indices[row])) >= 0:
-                capped = _capped(logits[row], softcap)
-                sample_row(self._state, row, token, capped, token_limit, Purpose.PLAIN, masks.bits[at])
+                sample_row(self._state, row, token, logits[row], token_limit, Purpose.PLAIN, masks.bits[at])
 
     def sync_tokens(self, rows: int) -> None:
         for row, token in self._sampled_tokens(rows):
             sync_row(self._state, row, token)
-
-    def local_argmax(
-        self, logits: Tensor, first_id: int, widest: int, token_limit: int, softcap: float | None
-    ) -> Tensor:
-        candidates = torch.zeros(len(logits), 4)
-        for row, token in self._sampled_tokens(len(logits)):
-            candidates[row] = local_argmax_row(
-                self._state, token, _capped(logits[row], softcap), first_id, self._vocab_size, token_limit
-            )
-        return candidates
-
-    def global_argmax(self, candidates: Tensor) -> None:
-        for row, token in self._sampled_tokens(candidates.shape[1]):
-            global_argmax_row(self._state, row, token, candidates[:, row])
 
     def _sampled_tokens(self, rows: int) -> list[tuple[int, list[int]]]:
         indices = self._state.logit_tokens[:rows].tolist()
         return [(row, self._state.tokens[index].tolist()) for row, index in enumerate(indices) if index >= 0]
 
 
-def _capped(logits: Tensor, softcap: float | None) -> Tensor:
-    return (logits / softcap).tanh().mul(softcap) if softcap else logits
+def _sampling_of(state: DeviceState, token: list[int]) -> np.void:
+    sampling: np.void = state.slots[token[SLOT_INDEX]].numpy().view(SLOT)[0]
+    return sampling
+
+
+def _cap(logits: Tensor, softcap: float | None) -> Tensor:
+    return logits.div_(softcap).tanh_().mul_(softcap) if softcap else logits
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -69,9 +85,14 @@ def gumbel_noise(seed: int, position: int, count: int) -> NDArray[np.float64]:
     return -np.log(-np.log1p(-np.minimum((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)))
 
 
+def _noisy(logits: NDArray[np.float32], sampling: np.void, position: int) -> NDArray[np.float64]:
+    noise = gumbel_noise(int(sampling["seed"]), position, len(logits))
+    return logits.astype(np.float64) / float(sampling["temperature"]) + noise
+
+
 def _adjust(state: DeviceState, token: list[int], logits: NDArray[np.float32]) -> NDArray[np.float32]:
     slot, position, logits = token[SLOT_INDEX], token[POSITION], logits.copy()
-    sampling = state.slots[slot].numpy().view(SLOT)[0]
+    sampling = _sampling_of(state, token)
     biases, after = np.split(state.biases[slot].numpy().view(BIAS), [sampling["bias_count"]])
     seen = np.insert(state.history[slot, :position].numpy(), position, token[ID])
     logits[biases["id"]] += biases["value"]
@@ -105,8 +126,7 @@ def _scores(
     if sampling["top_p"] < 1:
         kept &= weights.cumsum() - weights < sampling["top_p"] * weights.sum()
     floor = descending[kept].min(initial=0)
-    noise = gumbel_noise(int(sampling["seed"]), position, len(scaled))
-    return scaled + noise, scaled >= floor
+    return _noisy(logits, sampling, position), scaled >= floor
 
 
 def sample_row(
@@ -118,54 +138,35 @@ def sample_row(
     purpose: Purpose,
     mask: Tensor | None = None,
 ) -> None:
-    slot, position = token[SLOT_INDEX], token[POSITION]
-    sampling = state.slots[slot].numpy().view(SLOT)[0]
-    result = state.results[row].numpy().view(RESULT)[0]
-    history = state.history[slot].numpy()
+    sampling, position = _sampling_of(state, token), token[POSITION]
     logprobs = logits.log_softmax(0).numpy()
     finite = not np.isnan(logprobs[0])
-    chosen, alternate, gap = history[position + 1] if sampling["score"] else 0, 0, 0.0
+    chosen, alternate, gap = int(state.history[token[SLOT_INDEX], position + 1]) if sampling["score"] else 0, 0, 0.0
     if finite and not sampling["score"]:
         adjusted = _adjust(state, token, logits.numpy())[:token_limit]
         if mask is not None:
             adjusted[np.unpackbits(mask.numpy().view(np.uint8), count=token_limit, bitorder="little") == 0] = -np.inf
         if finite := bool(np.isfinite(adjusted.max())):
             chosen, alternate, gap = _draw(adjusted, sampling, position)
-    if purpose is not Purpose.VERIFY:
-        history[position + 1] = chosen
+    count = sampling["top_logprobs"]
+    likeliest = np.argsort(-logits.numpy()[: token_limit if count else 0], kind="stable")[:count]
+    top = [(logprobs[each], each) for each in likeliest]
+    _put(state, row, token, Draw(finite, chosen, logprobs[chosen], top, alternate, gap), purpose)
+
+
+def _put(state: DeviceState, row: int, token: list[int], draw: Draw, purpose: Purpose) -> None:
+    slot, position = token[SLOT_INDEX], token[POSITION]
+    if purpose is not Purpose.VERIFY and not _sampling_of(state, token)["score"]:
+        state.history[slot, position + 1] = draw.id
     if purpose is Purpose.DRAFT:
         at = slot, (position + 1) % ALTERNATES
-        state.alternates[at], state.gaps[at] = alternate, gap
+        state.alternates[at], state.gaps[at] = draw.alternate, draw.gap
         return
-    result["id"], result["logprob"] = chosen if finite else -1, logprobs[chosen]
-    if count := sampling["top_logprobs"]:
-        likeliest = np.argsort(-logits.numpy()[:token_limit], kind="stable")[:count]
-        result["top"]["id"][: len(likeliest)] = likeliest
-        result["top"]["logprob"][: len(likeliest)] = logprobs[likeliest]
+    result = state.results[row].numpy().view(RESULT)[0]
+    result["id"], result["logprob"] = draw.id if draw.finite else -1, draw.logprob
+    result["top"][: len(draw.likeliest)] = draw.likeliest
 
 
 def sync_row(state: DeviceState, row: int, token: list[int]) -> None:
-    if state.slots[token[SLOT_INDEX]].numpy().view(SLOT)[0]["constrained"]:
+    if _sampling_of(state, token)["constrained"]:
         state.history[token[SLOT_INDEX], token[POSITION] + 1] = state.results[row, 0].clamp(min=0)
-
-
-def local_argmax_row(
-    state: DeviceState, token: list[int], logits: Tensor, first_id: int, vocab_size: int, token_limit: int
-) -> Tensor:
-    """Of one rank's logits: the best score, its id and its logit, and the log of their exponentials' sum."""
-    sampling = state.slots[token[SLOT_INDEX]].numpy().view(SLOT)[0]
-    whole = np.full(vocab_size, -np.inf, dtype=np.float32)
-    whole[first_id : first_id + len(logits)] = logits.numpy()
-    scores = _adjust(state, token, whole)[: min(token_limit, first_id + len(logits))].astype(np.float64)
-    if sampling["temperature"]:
-        scores = scores / sampling["temperature"] + gumbel_noise(int(sampling["seed"]), token[POSITION], len(scores))
-    best = int(scores.argmax())
-    return torch.tensor([scores[best], best, whole[best], float(logits.logsumexp(0))])
-
-
-def global_argmax_row(state: DeviceState, row: int, token: list[int], candidates: Tensor) -> None:
-    _, best, logit, _ = candidates[candidates[:, 0].argmax()].tolist()
-    log_total = candidates[:, 3].logsumexp(0)
-    result, finite = state.results[row].numpy().view(RESULT)[0], bool(log_total.isfinite())
-    state.history[token[SLOT_INDEX], token[POSITION] + 1] = int(best) if finite else 0
-    result["id"], result["logprob"] = int(best) if finite else -1, logit - float(log_total)

@@ -6,7 +6,7 @@ from torch import Tensor
 from oarlock.core.arithmetic import round_up
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import VEC8, MatmulInput, Matrix
-from oarlock.kernels.state import Masks, StepShape
+from oarlock.kernels.state import LogitsShard, Masks, StepShape
 from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.linear import Linear
 from oarlock.models.layers.projection import Projection
@@ -42,7 +42,7 @@ class Head:
         self.projection = Projection(context, [linear], max_tokens=rows, draft_format="fp8")
         for region in (Region.PROJECTED, Region.WORKSPACE):
             context.buffers.reserve(region, torch.float32, shard.ranks, rows, self._stride)
-        context.backend.sampler.reserve(size)
+        context.backend.sampler.reserve(size, shard.ranks)
 
     def __call__(self, x: MatmulInput, step: StepShape, token_limit: int) -> None:
         """Samples. Every rank draws the same tokens."""
@@ -50,20 +50,20 @@ class Head:
         ours = context.buffers.view(Region.PROJECTED, torch.float32, step.tokens, self._stride)
         ids = self._parts[context.shard.rank]
         self.projection(x, step, ours[:, : len(ids)])
-        if step.candidates:
-            best = backend.sampler.local_argmax(
-                ours[:, : len(ids)], ids.start, self._stride, token_limit, self._softcap
-            )
-            backend.sampler.global_argmax(self._gather(best))
-        else:
-            whole = ours if context.shard.ranks == 1 else self._join(self._gather(ours))
-            backend.sampler.sample(whole[:, : self._size], token_limit, self._softcap, step.purpose)
+        logits, softcap = ours[:, : len(ids)], self._softcap
+        if context.shard.ranks == 1:
+            backend.sampler.sample(logits, token_limit, softcap, step.purpose)
+            return
+        shard = LogitsShard(logits, ids.start, context.shard.ranks, context.collectives.all_gather)
+        backend.sampler.sample_shard(shard, token_limit, softcap, step.purpose)  # It also sees if the ranks disagree.
+        if step.whole_logits:
+            backend.sampler.sample(self._join(self._gather(ours))[:, : self._size], token_limit, None, step.purpose)
 
     def resample(self, masks: Masks, token_limit: int) -> None:
         """Draws again from the last step's whole logits. Only rank 0 has the masks, so the others take its tokens."""
         context, backend, rows = self._context, self._context.backend, len(masks.indices)
         if context.shard.rank == 0:
-            backend.sampler.resample(self._whole(rows)[:, : self._size], token_limit, self._softcap, masks)
+            backend.sampler.resample(self._whole(rows)[:, : self._size], token_limit, masks)
         context.collectives.broadcast(backend.state.results[:rows])
         if context.shard.rank > 0:
             backend.sampler.sync_tokens(rows)
