@@ -35,7 +35,8 @@ KERNEL(accept_drafts, 1024, 1) {
     Result* results = args.results + segment.first_logits;
     int* history = args.history + int64_t(segment.slot) * args.history_stride + tokens[0].position;
     int made = 0, accepted = 0;
-    while (made < segment.drafts && !tokens[made + 1].is_alternate) made++;  // Fewer, if drafting stopped early.
+    // If drafting stopped early, alternates or padding have the rest of the room.
+    while (made < segment.drafts && !tokens[made + 1].is_alternate && tokens[made + 1].slot >= 0) made++;
     while (accepted < made && results[accepted].id == tokens[accepted + 1].id) accepted++;
     if (*args.rejection.floor > 0) calibrate(args.rejection, segment.slot, tokens[0].position + 1, made, accepted);
     from = -1;

@@ -8,7 +8,7 @@ from oarlock.core.plan import LONGEST_MATCH, NOT_DRAFTED, REJECTED
 from oarlock.kernels.operands import KvPages
 from oarlock.kernels.reference import rejection
 from oarlock.kernels.reference.steps import segments
-from oarlock.kernels.state import ID, IS_ALTERNATE, KV_INDEX, POSITION, DeviceState
+from oarlock.kernels.state import ID, IS_ALTERNATE, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
 
 
 class ReferenceSpeculation:
@@ -48,7 +48,7 @@ def _accept(state: DeviceState, pool: Sequence[KvPages]) -> None:
     for slot, _, count, _, first_token, first_logits, drafts in segments(state):
         tokens, results = state.tokens[first_token : first_token + count].tolist(), state.results[first_logits:]
         drawn, start = results[:count, 0].tolist(), tokens[0][POSITION]
-        made = next((i for i in range(drafts) if tokens[i + 1][IS_ALTERNATE]), drafts)
+        made = next((i for i in range(drafts) if tokens[i + 1][IS_ALTERNATE] or tokens[i + 1][SLOT_INDEX] < 0), drafts)
         accepted = next((i for i in range(made) if drawn[i] != tokens[i + 1][ID]), made)
         if state.confidence_floor > 0:
             rejection.calibrate(state, slot, start + 1, made, accepted)
