@@ -35,8 +35,8 @@ def score(rank, token_ids=PROMPT):
     return logprobs
 
 
-def check_in_process(folder, model, target):
-    rank = LocalRank(folder, target, step_tokens=64).warm_up()
+def check_in_process(folder, model, target, **settings):
+    rank = LocalRank(folder, target, step_tokens=64, **settings).warm_up()
     assert_logprobs_agree(model, PROMPT, score(rank), exact=target is None)
     ((token_ids, logprobs),) = generate(rank, [PROMPT[:5]], 24)
     assert_logprobs_agree(model, PROMPT[:5] + token_ids, logprobs, exact=target is None)

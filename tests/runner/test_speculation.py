@@ -41,10 +41,10 @@ def start(folder, target, adapter=None, **settings):
     return rank.warm_up()
 
 
-def assert_same_as_plain(folder, target, batches, **settings):
+def assert_same_as_plain(folder, target, batches, plain_settings=None, **settings):
     """Returns the share of accepted draft tokens."""
     speculative = start(folder, target, **settings)
-    plain = start(folder, target, **settings | {"speculation": "off"})
+    plain = start(folder, target, **settings | {"speculation": "off"} | (plain_settings or {}))
     for batch in batches:
         for (tokens, logprobs), (want, want_logprobs) in zip(speculative.run(*batch), plain.run(*batch), strict=True):
             assert tokens == want

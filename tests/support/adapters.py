@@ -12,7 +12,7 @@ def write_adapter(folder, model_folder, seed=0, r=4, **config):
     """Adapts every projection of a dense checkpoint. Returns each weight's B @ A, with no scale."""
     generator, tensors, products = torch.Generator().manual_seed(seed), {}, {}
     for name, weight in load_file(model_folder / "model.safetensors").items():
-        if name.endswith("_proj.weight"):
+        if "_proj" in name and name.endswith(".weight"):
             outputs, inputs = weight.shape
             first = torch.randn(r, inputs, generator=generator) / inputs**0.5
             second = torch.randn(outputs, r, generator=generator) / 8
