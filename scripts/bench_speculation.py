@@ -97,7 +97,7 @@ def main() -> None:
             if mode == "project":
                 project(args, Path(cache))
                 continue
-            flags = [*serve_flags, f"--speculation={mode}", args.model]
+            flags = [*serve_flags, "--no-prefix-cache", f"--speculation={mode}", args.model]
             with served(flags, Path(cache)) as (address, _), Client(address) as client:
                 for label, prompts, temperature in cases(args):
                     print(f"{mode:<8}{label}", measure(client, prompts, MAX_TOKENS, temperature))

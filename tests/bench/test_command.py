@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 
 from oarlock.bench import command, shapes
+from oarlock.bench.cases import Case, context_case
+from oarlock.client import AsyncClient
 from tests.support.checkpoints import TINY_LLAMA, write_tiny_llama
 
 
@@ -34,3 +36,37 @@ def test_a_shape_with_a_tokenizer_is_timed_with_text_and_with_a_schema(tmp_path,
     timed = {figure["case"] for figure in json.loads((tmp_path / "bench.json").read_text())["figures"]}
     assert timed >= {"step, 2 streams, 128 in, JSON schema", "text, 2 streams, 128 in, text in, text out"}
     assert timed >= {f"http, 2 streams, 32 in, 128 out, {api}" for api in ("gRPC", "Chat Completions")}
+
+
+@pytest.mark.full
+def test_long_and_shared_prompts_are_timed_with_the_prefix_cache_on(tmp_path, monkeypatch):
+    cases = [
+        context_case("300"),
+        context_case("2x200"),
+        Case("agents", streams=2, prompt_tokens=64, new_tokens=4),
+        Case("stall", streams=2, prompt_tokens=1500, new_tokens=8),
+        Case("long-load", streams=6, prompt_tokens=400, new_tokens=20, arrivals_a_second=50),
+    ]
+    cached, stream = [], AsyncClient.stream
+
+    async def recorded(*args, **options):
+        async for chunk in stream(*args, **options):
+            yield chunk
+        cached.append((len(options["token_ids"]), chunk.cached_tokens))
+
+    monkeypatch.setattr(AsyncClient, "stream", recorded)
+    monkeypatch.setattr(command, "all_cases", lambda *_: cases)
+    command.add_arguments(parser := argparse.ArgumentParser())
+    model = write_tiny_llama(tmp_path / "model", max_position_embeddings=4096)
+    flags = ["--only", *(case.kind for case in cases), "--serve=--device cpu", f"--json={tmp_path / 'bench.json'}"]
+    command.run(parser.parse_args([str(model), *flags]))
+    timed = {figure["case"] for figure in json.loads((tmp_path / "bench.json").read_text())["figures"]}
+    assert timed >= {
+        "context, 1 stream, 300 in, first token",
+        "context, 2 streams, 200 in, step",
+        "agents, 2 streams, 64 in, 4 turns",
+        "stall, 2 streams, 1500 in, longest first token of a short prompt",
+        "long-load, 6 streams, 400 in, between tokens, 99th percentile",
+    }
+    assert cached[:6] == [(300, 0)] * 2 + [(300, 288)] * 4
+    assert (64 + 4 * 500 + 3 * 4, 1568) in cached  # A last turn, which finds the three before it.

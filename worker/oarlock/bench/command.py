@@ -13,10 +13,10 @@ import uvloop
 from tokenizers import Tokenizer
 
 from oarlock.bench.adapter import write_adapter
-from oarlock.bench.cases import LONG, SHORT, TOKENIZED_KINDS, Case, Kind, all_cases
+from oarlock.bench.cases import LONG, SHORT, TOKENIZED_KINDS, Case, Kind, all_cases, context_case
 from oarlock.bench.server import served
 from oarlock.bench.shapes import SHAPES, write_shape
-from oarlock.bench.timer import Timer
+from oarlock.bench.timer import FIRST_TOKEN, Timer
 from oarlock.client import AsyncClient
 from oarlock.core.errors import OarlockError
 from oarlock.core.settings import LOOPBACK, RandomFormat
@@ -26,7 +26,8 @@ from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate, locate_small_files
 
 _KINDS = ["start", *get_args(Kind)]
-_TABLE_KINDS = [kind for kind in _KINDS if kind not in ("stall", "load", *TOKENIZED_KINDS)]
+_TABLE_KINDS = [kind for kind in _KINDS if kind not in ("stall", "load", "long-load", *TOKENIZED_KINDS)]
+_CONTEXTS = ("8192", "32768", "100000", "32x4096")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--only", nargs="+", choices=_KINDS, default=_TABLE_KINDS, help="(default: %(default)s)")
     parser.add_argument("--streams", nargs="+", type=int, default=[1, 8, 32, 128], help="batch sizes of the step rows")
-    parser.add_argument("--contexts", nargs="+", type=int, default=[8192], help="prompt sizes of the context rows")
+    parser.add_argument(
+        "--contexts",
+        nargs="+",
+        type=context_case,
+        metavar="[STREAMSx]TOKENS",
+        default=[context_case(text) for text in _CONTEXTS],
+        help=f"prompts of the context rows (default: {' '.join(_CONTEXTS)})",
+    )
     parser.add_argument("--lora-rank", type=int, help="use a random adapter of this rank on every projection")
     parser.add_argument("--tokenizer", help="a folder or hub name, to give the shapes its tokenizer")
     parser.add_argument("--serve", type=shlex.split, default=[], help="flags for the server: --serve='--gpus 2'")
@@ -73,11 +81,8 @@ def run(args: argparse.Namespace) -> int:
             http = [f"--openai-port={port}"] if "http" in args.only else []
             with served([*args.serve, *http, *arguments], Path(scratch)) as (address, seconds):
                 report.add(Figure(model, "start, no kernels cached", seconds, "s"))
-                uvloop.run(
-                    _time_cases(
-                        address, model, read_spec(folder), tokenizer, cases, report, f"http://{LOOPBACK}:{port}"
-                    )
-                )
+                url, fp8_kv = f"http://{LOOPBACK}:{port}", "--fp8-kv" in args.serve
+                uvloop.run(_time_cases(address, model, read_spec(folder), tokenizer, cases, report, url, fp8_kv))
             if "start" in args.only:
                 with served([*args.serve, *arguments], Path(scratch)) as (_, seconds):
                     report.add(Figure(model, "start, kernels cached", seconds, "s"))
@@ -127,7 +132,14 @@ class _Report:
 
 
 async def _time_cases(
-    address: str, model: str, spec: ModelSpec, tokenizer: Tokenizer | None, cases: list[Case], report: _Report, url: str
+    address: str,
+    model: str,
+    spec: ModelSpec,
+    tokenizer: Tokenizer | None,
+    cases: list[Case],
+    report: _Report,
+    url: str,
+    fp8_kv: bool,
 ) -> None:
     async with AsyncClient(address) as client:
         info = await client.model_info()
@@ -135,16 +147,15 @@ async def _time_cases(
         report.add(Figure(model, "memory before the KV pool", info.bytes_before_kv / 1e9, "GB"))
         timer = Timer(client, info.vocab_size, next(iter(info.adapters), None), tokenizer, url)
         for case in cases:
-            length = case.prompt_tokens + case.new_tokens
-            if length > info.max_context or (case.is_step and case.streams * length > info.kv_tokens):
+            if case.longest > info.max_context or (case.is_step and case.streams * case.longest > info.kv_tokens):
                 print(f"{model:<18} {case.name:<60} does not fit")
                 continue
             before = await _draft_counts(client)
             readings = await timer.measure(case)
             drafted, accepted = (now - then for now, then in zip(await _draft_counts(client), before, strict=True))
-            plain_steps = case.is_step and not drafted
             for detail, value, unit in readings:
-                bandwidth = (info.step_bytes + _kv_bytes(spec, case)) / value / 1e9 if plain_steps else None
+                plain_steps = case.is_step and not drafted and detail != FIRST_TOKEN
+                bandwidth = (info.step_bytes + _kv_bytes(spec, case, fp8_kv)) / value / 1e9 if plain_steps else None
                 report.add(Figure(model, ", ".join(filter(None, (case.name, detail))), value, unit, bandwidth))
             if drafted:
                 report.add(Figure(model, f"{case.name}, right of {drafted} guesses", 100 * accepted / drafted, "%"))
@@ -156,10 +167,11 @@ async def _draft_counts(client: AsyncClient) -> tuple[int, int]:
     return sum(each.guesses for each in replicas), sum(each.right_guesses for each in replicas)
 
 
-def _kv_bytes(spec: ModelSpec, case: Case) -> float:
-    """What the case's mean step reads of a 16-bit KV cache."""
+def _kv_bytes(spec: ModelSpec, case: Case, fp8_kv: bool) -> float:
+    """What the case's mean step reads of the keys and values."""
+    itemsize = 1 if fp8_kv else 2
     context = case.prompt_tokens + (SHORT + LONG) / 2
     return case.streams * sum(
-        2 * heads.kv_heads * (heads.key_dim + heads.value_dim) * min(context, heads.window or context)
+        itemsize * heads.kv_heads * (heads.key_dim + heads.value_dim) * min(context, heads.window or context)
         for heads in spec.blocks(AttentionSpec)
     )

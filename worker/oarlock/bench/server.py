@@ -26,9 +26,9 @@ def launched(arguments: Sequence[str], environment: Mapping[str, str] | None = N
 
 @contextmanager
 def served(arguments: Sequence[str], cache: Path) -> Iterator[tuple[str, float]]:
-    """For timing, so it skips no work unless told to. Yields the address, and the seconds that the start took."""
+    """For timing, so it drafts nothing unless told to. Yields the address, and the seconds that the start took."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("OARLOCK_")}  # Settings.
     environment["XDG_CACHE_HOME"] = str(cache)
     began = time.perf_counter()
-    with launched(["--no-prefix-cache", "--speculation=off", *arguments], environment) as (address, _):
+    with launched(["--speculation=off", *arguments], environment) as (address, _):
         yield address, time.perf_counter() - began
