@@ -15,6 +15,7 @@ from oarlock.weights.sources.source import open_source
 from tests.runner.harness import LocalRank
 from tests.support.checkpoints import quantize_to_gptq, write_tiny_llama
 from tests.support.logprobs import assert_close_to, assert_logprobs_agree, logprobs_of
+from tests.weights.helpers import edited_tensors
 
 ODD = {
     "vocab_size": 301,
@@ -103,8 +104,16 @@ def test_a_decode_copy_serves_decoding_and_leaves_prefill_exact(target, tmp_path
     assert_close_to(logprobs, want, exact=target is None)
 
 
-def test_fp8_kv_halves_the_pool_and_stays_near_transformers(target, tmp_path):
+@pytest.mark.parametrize("scale_name", [None, "{0}_scale", "{0}_proj.{0}_scale"])
+def test_fp8_kv_halves_the_pool_and_stays_near_transformers(target, tmp_path, scale_name):
     model = LlamaForCausalLM.from_pretrained(write_tiny_llama(tmp_path), dtype=torch.float32)
+    with edited_tensors(tmp_path) as tensors:  # The same model, whose keys and values would clip without their scales.
+        for layer in range(2 if scale_name else 0):
+            module = f"model.layers.{layer}.self_attn"
+            for role, reader, scale in (("k", "q", 4096.0), ("v", "o", 1024.0)):
+                tensors[f"{module}.{role}_proj.weight"] *= scale
+                tensors[f"{module}.{reader}_proj.weight"] /= scale
+                tensors[f"{module}.{scale_name.format(role)}"] = torch.tensor(scale)
     rank = LocalRank(tmp_path, target, fp8_kv=True).warm_up()
     assert rank.decoder.kv_cache.token_bytes == 2 * 2 * 2 * 64
     batch = prompts(200, 9)

@@ -27,9 +27,10 @@ class Attention:
             context.buffers.reserve(Region.HEAD_SQUARES, torch.float32, context.limits.tokens, 2)
         angles, sinks = loader.rope_angles(spec.rope), loader.vector("sinks") if spec.sinks else None
         shard, eps = spec.heads(context.shard), loader.model.norm_eps
-        self._heads = Heads(spec, shard, angles, eps, q_gain, k_gain, sinks, spec.output_gate, spec.query_growth)
         self._kv_cache = loader.kv_cache
         self._kv_layer = loader.layer if spec.kv_layer is None else spec.kv_layer
+        extras = sinks, spec.output_gate, spec.query_growth, loader.kv_scales(self._kv_layer, spec.module)
+        self._heads = Heads(spec, shard, angles, eps, q_gain, k_gain, *extras)
         context.reserve(Region.MIXED, self._width)
         context.ops.reserve_attention(self._heads)
 

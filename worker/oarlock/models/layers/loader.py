@@ -68,6 +68,10 @@ class Loader:
         spec = self.vectors[role]
         return self.source.vector(replace(spec, name=self.prefix + spec.name))
 
+    def kv_scales(self, layer: int, module: str) -> tuple[float, float]:
+        """A 16-bit cache needs none."""
+        return self.source.kv_scales(layer_prefix(layer) + module) if self.context.settings.fp8_kv else (1.0, 1.0)
+
     def norm(self, role: str) -> Norm:
         return make_norm(self.vector(role).float() + self.model.norm_offset, self.model.norm_eps)
 

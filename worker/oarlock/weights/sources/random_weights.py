@@ -109,6 +109,9 @@ class RandomSource:
         recipe = self._recipes(f"{experts_module}.0.down_proj")
         return recipe is not None and recipe.act_order
 
+    def kv_scales(self, attention_module: str) -> tuple[float, float]:
+        return 1.0, 1.0
+
     def check_all_used(self) -> None:
         """There are no files, so nothing is left over."""
 

@@ -33,6 +33,9 @@ class WeightSource(Protocol):
     def reorders(self, experts_module: str) -> bool:
         """Whether those experts are declared to have an act-order."""
 
+    def kv_scales(self, attention_module: str) -> tuple[float, float]:
+        """What keys and values are divided by in an FP8 cache, if the checkpoint was calibrated for one."""
+
     def check_all_used(self) -> None:
         """Refuses a tensor that was never asked for and could change the model's output."""
 

@@ -20,6 +20,14 @@ from oarlock.weights.sources.tensors import FLOATS, Tensors
 
 _LAYERS = "model.layers"
 _RENAMED = (".block_sparse_moe", ".mlp")  # As transformers 5 can save it.
+_KV_SCALES = (
+    "{0}_scale",
+    "attn.{0}_scale",
+    "{0}_proj.{0}_scale",
+    "qkv_proj.{0}_scale",
+    "kv_scale",
+    "{0}_proj.output_scale",
+)
 
 
 class StoredSource:
@@ -52,6 +60,21 @@ class StoredSource:
     def reorders(self, experts_module: str) -> bool:
         recipe = self._dialect.recipe(f"{experts_module}.0.down_proj") if self._dialect else None
         return recipe is not None and recipe.act_order
+
+    def kv_scales(self, attention_module: str) -> tuple[float, float]:
+        module = self._find(attention_module).name
+        return self._kv_scale(module, "k"), self._kv_scale(module, "v")
+
+    def _kv_scale(self, module: str, role: str) -> float:
+        """Of scales for each head the largest serves all, since E4M3 is as precise at any size."""
+        names = (f"{module}.{leaf.format(role)}" for leaf in _KV_SCALES)
+        if (name := next(filter(self._tensors.__contains__, names), None)) is None:
+            return 1.0
+        if self._tensors.is_blank(scales := self._tensors.view(name, FLOATS)):
+            return 1.0
+        if not (scales.numel() and 0 < float(scales.max()) < float("inf")):
+            raise self._tensors.error(name, "is not a positive number")
+        return float(scales.max())
 
     @cached_property
     def _experts(self) -> StoredExperts:
