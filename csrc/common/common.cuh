@@ -21,7 +21,7 @@
 
 using Element = uint16_t;  // The bits of a bf16 or an fp16.
 
-enum Epilogue { STORE, STORE_FLOAT, SILU, GELU, ADD_NORM };
+enum Epilogue { STORE, STORE_FLOAT, SILU, GELU, CLAMPED, ADD_NORM };
 
 constexpr int TILE_ROWS = 16;
 constexpr uint32_t ALL_LANES = 0xffffffff;
@@ -67,6 +67,14 @@ template <int N> struct alignas(2 * N) Elements {
     return packed;
   }
   __device__ static Elements load(const void* address) { return *static_cast<const Elements*>(address); }
+  // Those columns of a row, or zero for a negative one.
+  __device__ static Elements gather(const Element* row, const int* columns) {
+    const auto element = [&](int i) -> uint32_t { return columns[i] < 0 ? 0 : row[columns[i]]; };
+    Elements gathered;
+#pragma unroll
+    for (int i = 0; i < N / 2; i++) gathered.pairs[i] = element(2 * i) | element(2 * i + 1) << 16;
+    return gathered;
+  }
   __device__ void store(void* address) const { *static_cast<Elements*>(address) = *this; }
   // As columns `first` on of a row, or where `inverse_perm` sends those columns for an act-order weight.
   __device__ void store_permuted(Element* row, int first, const int* inverse_perm) const {

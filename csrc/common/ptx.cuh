@@ -315,8 +315,8 @@ __device__ inline void tma_load(void* to, const TensorMap* map, int column, int 
 template <int BLOCKS> __device__ inline void tma_load_multicast(void* to, const TensorMap* map, int column, int row, uint64_t* barrier) {
   asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::OPERANDS, "h"(uint16_t((1 << BLOCKS) - 1)) : "memory");
 }
-#else
+#endif
+
 __device__ inline void barrier_arrive_after_copies(uint64_t* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
-#endif

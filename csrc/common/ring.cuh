@@ -104,6 +104,9 @@ template <int STAGES, int STAGE_BYTES, int READERS, int STORERS = 0, int BLOCKS 
     advance();
   }
 
+  // In place of end_fill, for STORERS that used copy_16. They must await_copies before they exit.
+  __device__ void end_gather() { barrier_arrive_after_copies(storage.full + stage), advance(); }
+
   // The filling warp's last call. A block must outlast the releases of its cluster.
   __device__ void finish_filling() {
     for (int i = 0; BLOCKS > 1 && i < STAGES; i++) barrier_wait(storage.empty + stage, phase ^ 1), advance();

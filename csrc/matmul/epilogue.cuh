@@ -1,6 +1,5 @@
 // Turns a matmul's sums into its outputs. Rounding is spelled out, so every kernel that does it gets the same bits.
 //
-// Norm:     with `squares`, x still lacked the division of its RMSNorm, which is applied to y instead.
 // LORA: adds each token's adapter, after `lora_a`.
 // EPILOGUE: STORE, STORE_FLOAT: out = y.
 //           SILU, GELU: a tile is 8 gate rows, then their 8 up rows; out = activation(gate) * up.
@@ -8,13 +7,14 @@
 //           residual^2. That is the next matmul's x and squares, so a norm costs no kernel.
 //           With `inverse_perm`, out's columns go where an act-order weight will want them.
 #pragma once
+#include "matmul/deferred_norm.cuh"
 #include "matmul/lora.cuh"
 
 struct Outputs {
   LoraPool lora;
+  DeferredNorm norm;
   const float* row_scales;
   const float* bias;
-  const float* squares;
   const int* inverse_perm;
   void* out;
   Element* residual;
@@ -23,29 +23,8 @@ struct Outputs {
   int tokens;
   int rows;
   int out_stride;
-  int norm_width;
-  float norm_eps;
-  float norm_peak;
   float gain_peak;
 };
-
-// A token's squares have room for whole fours of tiles.
-__device__ inline int squares_stride(int width) { return 4 * ceil_div(width, 4 * TILE_ROWS); }
-
-// What a token's sums still lack of its input's norm. A whole warp calls it.
-__device__ inline float token_scale(const Outputs& outputs, int token) {
-  if (!outputs.squares) return 1;
-  const int count = ceil_div(outputs.norm_width, TILE_ROWS);
-  const float* squares = outputs.squares + token * squares_stride(outputs.norm_width);
-  float total = 0;
-#pragma unroll 1
-  for (int base = 4 * lane_id(); base < count; base += 256) {
-    const Run<float, 4> fours[2] = {Run<float, 4>::load(squares + base), Run<float, 4>::load(squares + (base + 128 < count ? base + 128 : base))};
-#pragma unroll
-    for (int i = 0; i < 8; i++) total += base + i / 4 * 128 + i % 4 < count ? fours[i / 4][i % 4] : 0;
-  }
-  return __fmul_rn(rsqrtf(fmaf(warp_sum(total), reciprocal_fast(outputs.norm_width), outputs.norm_eps)), outputs.norm_peak);
-}
 
 // N consecutive rows of one token. Neighbouring lanes have the rest of the tile.
 template <int N> class Output {

@@ -4,6 +4,7 @@
 // Output:  see epilogue.cuh.
 // Launch:  one block on each SM, taking half of its shared memory, so that the next kernel fills its ring meanwhile.
 //          A block owns whole tiles and works on TILES at once, a k-split to a warp. A stage has a k-block of each.
+//          A matrix of few rows can take more tokens: each of OCTETS neighbouring blocks then has 8 of them.
 // Order:   each k-split is summed in fp32 with its k-blocks ascending, and the k-splits are added from 0 to 7. That
 //          depends on the number of columns alone, so a token gets the same bits in any batch.
 #include "matmul/decoders.cuh"
@@ -34,6 +35,9 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
+__device__ int first_token() { return blockIdx.x % OCTETS * 8; }
+__device__ int own_tokens(const Args& args) { return args.outputs.tokens - first_token(); }  // Or 8, if that is fewer.
+
 // Weights depend on no earlier kernel, so this warp never waits for one.
 __device__ void stream_weights(const Weights& weights, WeightRing& ring, int first_tile, int end_tile) {
   for (int tile = first_tile; tile < end_tile; tile += TILES) {
@@ -59,10 +63,10 @@ __device__ void stream_weights(const Weights& weights, WeightRing& ring, int fir
 class Inputs {
  public:
   __device__ Inputs(const Args& args, Scratch& scratch, int warp)
-      : x(args.x + kept(lane_id() / 4 * args.columns)),
+      : x(args.x + kept((first_token() + lane_id() / 4) * args.columns)),
         staged(scratch.x[0][0][0] + kept(warp * AHEAD * CHUNKS * LANES + lane_id())),
         // A lane without a token has no column.
-        columns(kept(lane_id() < 4 * args.outputs.tokens ? args.columns : 0)),
+        columns(kept(lane_id() < 4 * own_tokens(args) ? args.columns : 0)),
         first_column(kept(warp * Decoder::BLOCK_K + lane_id() % 4 * 8 - args.weights.column_offset)),
         end(args.weights.k_blocks * Decoder::BLOCK_K) {}
 
@@ -131,7 +135,7 @@ __device__ void apply_adapters(const Outputs& outputs, Adapter own, int first_ti
 // It is made early, so that its loads are not the last thing a kernel waits for.
 __device__ Output<1> output_of_thread(const Args& args, int first_tile, int end_tile) {
   const uint32_t tile = first_tile + threadIdx.x / 128;
-  return {args.outputs, threadIdx.x / 16 % 8, tile * TILE_ROWS + threadIdx.x % 16, tile < end_tile};
+  return {args.outputs, first_token() + threadIdx.x / 16 % 8, tile * TILE_ROWS + threadIdx.x % 16, tile < end_tile};
 }
 
 KERNEL(gemv, THREADS + 32, 2) {
@@ -140,7 +144,8 @@ KERNEL(gemv, THREADS + 32, 2) {
   WeightRing ring(shared.ring);
   release_next_kernel();
   const int warp = warp_id(), tiles = ceil_div(args.weights.rows, TILE_ROWS), k_blocks = args.weights.k_blocks;
-  const int first_tile = tiles * blockIdx.x / gridDim.x, end_tile = tiles * (blockIdx.x + 1) / gridDim.x;
+  const uint32_t owner = blockIdx.x / OCTETS, owners = gridDim.x / OCTETS;
+  const int first_tile = tiles * owner / owners, end_tile = OCTETS > 1 && owner == owners ? 0 : tiles * (owner + 1) / owners;
   if (warp == WARPS) return stream_weights(args.weights, ring, first_tile, end_tile);
 
   Output<1> output = output_of_thread(args, first_tile, min(end_tile, first_tile + TILES));
@@ -152,7 +157,7 @@ KERNEL(gemv, THREADS + 32, 2) {
   inputs.begin();
   Elements<8> x[CHUNKS] = {};
   output.read_inputs(args.outputs);
-  if (warp < args.outputs.tokens) scratch.token_scale[warp] = token_scale(args.outputs, warp);
+  if (warp < own_tokens(args)) scratch.token_scale[warp] = token_scale(args.outputs.norm, first_token() + warp);
 
   for (int tile = first_tile; tile < end_tile; tile += TILES) {
     const int pass_end = min(end_tile, tile + TILES);
@@ -181,12 +186,12 @@ KERNEL(gemv, THREADS + 32, 2) {
       sync_first<THREADS>();
       float y = 0, adapted = 0;
       if (current.live) {
-        const uint32_t row = current.row % TILE_ROWS, token = current.token;
+        const uint32_t row = current.row % TILE_ROWS, token = current.token - first_token();
 #pragma unroll
         for (int w = 0; w < WARPS; w++) y += (&scratch.partial[threadIdx.x / 128][w][row % 8][token / 2].x)[row / 8 * 2 + token % 2];
         if (LORA) adapted = scratch.adapted[token][(current.row - first_tile * TILE_ROWS) % (ADAPTED_TILES * TILE_ROWS)];
       }
-      current.write(args.outputs, {y}, {adapted}, scratch.token_scale[current.token]);
+      current.write(args.outputs, {y}, {adapted}, scratch.token_scale[current.token - first_token()]);
     }
   }
   await_copies();

@@ -19,13 +19,6 @@ KERNEL(reorder_columns, 256, 4) {
   await_previous_kernel();
   for (uint32_t index = thread_in_grid(); index < args.tokens * args.vec8s; index += threads_in_grid()) {
     const Element* x = args.x + int64_t(index / args.vec8s) * args.x_stride;
-    const auto element = [&](int i) -> uint32_t {
-      const int column = args.order[index % args.vec8s * 8 + i];
-      return column < 0 ? 0 : x[column];
-    };
-    Elements<8> vec8;
-#pragma unroll
-    for (int i = 0; i < 4; i++) vec8.pairs[i] = element(2 * i) | element(2 * i + 1) << 16;
-    vec8.store(args.out + 8 * int64_t(index));
+    Elements<8>::gather(x, args.order + index % args.vec8s * 8).store(args.out + 8 * int64_t(index));
   }
 }

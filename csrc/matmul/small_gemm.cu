@@ -1,80 +1,33 @@
-// small_gemm: gemv's sums, bit for bit, for 9 to 32 tokens. split_k_reduce makes the outputs.
+// small_gemm: y[t, n] = sum over k of x[t, k] * W[n, k], for 8 * OCTETS tokens at a time, at the speed that W can be read.
 //
-// With so many tokens, reading x again for every few rows would cost more than reading W. So here the warps have
-// different rows and share x, and a short matrix is spread over the SMs by its columns.
-// Shapes:  x [tokens, columns]; partials [SPLIT ? k_splits : 1, tokens, 16 * tiles].
-// Launch:  half of each SM. A block takes *items* in turn: one of `groups` runs of tiles, TILES to a warp, and with
-//          SPLIT only one k-split of it.
-// Order:   as in gemv.
+// Unlike gemv's, the warps have different rows and share x, so that x is not read again for every few rows.
+// Launch:  half of each SM. A block takes *items* in turn, each of TILES tiles to a warp. ITEMS picks their source, one
+//          of the three headers included below. Each gives its shapes and its order.
+#include "experts/routes.cuh"
+#include "matmul/epilogue.cuh"
 #include "matmul/weight_stage.cuh"
+
+#define DENSE_ITEMS 1
+#define EXPERT_ITEMS 2
+#define TOKEN_ITEMS 3
 
 struct Args {
   TmaMatrix x;
   WeightMaps maps;
   Weights weights;
-  float* partials;
-  int groups;
+  Outputs outputs;
+  ExpertMatmul experts;
+  Router router;
+  const Element* addend;
+  int runs;
 };
 
 constexpr int TOKENS = 8 * OCTETS, TMA_TILES = Decoder::BLOCK_K / 64, X_BYTES = TMA_TILES * TOKENS * TMA_ROW_BYTES;
-constexpr int X_STAGES = CODE == TABLE4 || CODE == CORRECTED ? 3 : 4, IN_FLIGHT_BYTES = 45 << 10;  // The best on an H100.
-using Stage = WeightStage<WARPS * TILES>;
-constexpr int WEIGHT_STAGES = least(12, (SHARED_BYTES / 1024 * 1024 - X_STAGES * X_BYTES - sizeof(SharedTable) - 1280) / Stage::BYTES);
-using ActivationRing = Ring<X_STAGES, X_BYTES, WARPS>;
-using WeightRing = Ring<WEIGHT_STAGES, Stage::BYTES, WARPS>;
-struct Shared {
-  ActivationRing::Storage activations;
-  alignas(1024) WeightRing::Storage weights;
-  SharedTable table;
-};
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+constexpr int IN_FLIGHT_BYTES = 45 << 10;  // The best on an H100.
+using Stage = WeightStage<WARPS * TILES, ITEMS == TOKEN_ITEMS ? WARPS : 1>;
 
-// Walks over a block's k-blocks: by item, then by k-split. A block with no item repeats another's loads, for if it left
-// at once, two blocks of the next kernel could share its SM.
-struct Cursor {
-  const Args& args;
-  int item = blockIdx.x, k_splits = min(K_SPLITS, args.weights.k_blocks), items = args.groups * (SPLIT ? k_splits : 1);
-  int first_tile, tiles, k_block;
-
-  __device__ explicit Cursor(const Args& args) : args(args) { begin_item(); }
-  __device__ bool done() const { return item >= max(items, int(gridDim.x)); }
-  __device__ int k_split() const { return k_block % K_SPLITS; }
-  __device__ bool ends_k_split() const { return k_block + K_SPLITS >= args.weights.k_blocks; }
-  __device__ bool ends_item() const { return ends_k_split() && (SPLIT || k_split() + 1 == k_splits); }
-
-  __device__ void advance() {
-    if (ends_item()) item += gridDim.x, begin_item();
-    else k_block = ends_k_split() ? k_split() + 1 : k_block + K_SPLITS;
-  }
-
-  __device__ void begin_item() {
-    const int all_tiles = ceil_div(args.weights.rows, TILE_ROWS), group = (SPLIT ? item / k_splits : item) % args.groups;
-    const int each = all_tiles / args.groups, extra = all_tiles % args.groups;
-    first_tile = group * each + min(group, extra), tiles = item < items ? each + (group < extra) : 0, k_block = SPLIT ? item % k_splits : 0;
-  }
-};
-
-__device__ void load_weights(const Args& args, WeightRing& ring, Cursor& at) {
-  if (at.done()) return;
-  ring.limit_in_flight<IN_FLIGHT_BYTES>();
-  Stage::fill(ring, args.weights, args.maps, at.first_tile, at.k_block, true);
-  at.advance();
-}
-
-// The weights run ahead of x by as much as their ring is longer, and do not wait for the previous kernel.
-__device__ void stream(const Args& args, WeightRing& weights, ActivationRing& activations) {
-  Cursor ahead(args);
-  for (int i = 0; i < WEIGHT_STAGES; i++) load_weights(args, weights, ahead);
-  await_previous_kernel();
-  int step = 0;
-  for (Cursor at(args); !at.done() || !ahead.done(); step++) {
-    if (step >= least(X_STAGES, WEIGHT_STAGES)) load_weights(args, weights, ahead);
-    if (at.done()) continue;
-    activations.copy_tma_tiles<TOKENS, TMA_TILES>(activations.begin_fill(X_BYTES), args.x, 0, at.k_block * Decoder::BLOCK_K - args.weights.column_offset);
-    activations.end_fill();
-    at.advance();
-  }
-  weights.finish_filling();
+__host__ __device__ constexpr int weight_stages(int most, int other_bytes) {
+  return least(most, (SHARED_BYTES / 1024 * 1024 - other_bytes - sizeof(SharedTable) - 1280) / Stage::BYTES);
 }
 
 // Column c of an mma has this token of its octet, so that neighbouring lanes read different banks of a TMA tile.
@@ -82,59 +35,37 @@ __device__ int token_of(int column) { return column / 2 + column % 2 * 4; }
 
 using Sums = float[TILES][OCTETS][4];
 
-__device__ void multiply(Sums& sums, const uint8_t* stage, const uint8_t* tma_tiles, const SharedTable& table, int warp) {
+// One k-block, for the first octets. A chunk's two mmas may have sums of their own, and then neither waits for the other.
+template <int USED_OCTETS>
+__device__ void multiply(Sums& first, Sums& second, const uint8_t* stage, const uint8_t* tma_tiles, const SharedTable& table, int warp) {
 #pragma unroll
   for (int chunk = 0; chunk < CHUNKS; chunk++) {
     Operands a[TILES];
 #pragma unroll
-    for (int t = 0; t < TILES; t++) Decoder::decode<false>(Stage::k_block(stage, warp * TILES + t, table), chunk, a[t]);
+    for (int t = 0; t < TILES; t++)
+      Decoder::decode<false>(ITEMS == TOKEN_ITEMS ? Stage::k_block(stage, t, table, warp) : Stage::k_block(stage, warp * TILES + t, table), chunk, a[t]);
 #pragma unroll
-    for (int octet = 0; octet < OCTETS; octet++) {
+    for (int octet = 0; octet < USED_OCTETS; octet++) {
       const auto x = Elements<8>::load(tma_tiles + 8 * octet * TMA_ROW_BYTES + tma_tiles_offset<TOKENS>(token_of(lane_id() / 4), 4 * chunk + lane_id() % 4));
 #pragma unroll
-      for (int i = 0; i < 2 * TILES; i++) mma(sums[i % TILES][octet], a[i % TILES][i / TILES], x.pairs[i / TILES * 2], x.pairs[i / TILES * 2 + 1]);
+      for (int i = 0; i < 2 * TILES; i++)
+        mma((i < TILES ? first : second)[i % TILES][octet], a[i % TILES][i / TILES], x.pairs[i / TILES * 2], x.pairs[i / TILES * 2 + 1]);
     }
   }
 }
 
-__device__ void store(const Args& args, const Cursor& at, const Sums& sums, int warp) {
-  const int width = ceil_div(args.weights.rows, TILE_ROWS) * TILE_ROWS, first_token = token_of(lane_id() % 4 * 2);
-  float* first = args.partials + int64_t((SPLIT ? at.k_split() * args.x.rows : 0) + first_token) * width +
-                 (at.first_tile + warp * TILES) * TILE_ROWS + lane_id() / 4;
-#pragma unroll
-  for (int i = 0; i < 4 * OCTETS * TILES; i++) {
-    const int t = i / 4 / OCTETS, octet = i / 4 % OCTETS, token = 8 * octet + token_of(i % 2);
-    if (warp * TILES + t < at.tiles && first_token + token < args.x.rows)
-      first[token * width + t * TILE_ROWS + i % 4 / 2 * 8] = sums[t][octet][i % 4];
-  }
-}
+#if ITEMS == DENSE_ITEMS
+#include "matmul/small_gemm_dense.cuh"
+#elif ITEMS == EXPERT_ITEMS
+#include "matmul/small_gemm_experts.cuh"
+#else
+#include "matmul/small_gemm_token.cuh"
+#endif
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-KERNEL(small_gemm, 32 * WARPS + 32, 2) {
+KERNEL(small_gemm, 32 * (WARPS + LOADERS), 2) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   ActivationRing activations(shared.activations);
   WeightRing weights(shared.weights);
-  release_next_kernel();
-  const int warp = warp_id();
-  if (warp == WARPS) return stream(args, weights, activations);
-
-  shared.table.fill(args.weights, 32 * WARPS);
-  if (CODE == TABLE4) sync_first<32 * WARPS>();
-  // These warps write only after x has come, and so after the previous kernel.
-  for (Cursor at(args); !at.done();) {
-    Sums total = {};
-    for (bool more = true; more;) {
-      Sums sums = {};
-      for (;; at.advance()) {
-        const uint8_t *stage = weights.begin_read(), *tma_tiles = activations.begin_read();
-        if (warp * TILES < at.tiles) multiply(sums, stage, tma_tiles, shared.table, warp);
-        weights.end_read(), activations.end_read();
-        if (at.ends_k_split()) break;
-      }
-#pragma unroll
-      for (int i = 0; i < 4 * OCTETS * TILES; i++) total[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] += sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4];
-      more = !SPLIT && !at.ends_item();
-      if (!more) store(args, at, total, warp);
-      at.advance();
-    }
-  }
+  run_items(args, shared, weights, activations);
 }

@@ -30,7 +30,7 @@ SMALL_KERNEL(split_k_reduce, 384) {
       if (output.live && split < args.splits)
         parts[split] = Run<float, ROWS>::load(args.partials + int64_t(split * outputs.tokens + token) * args.width + output.row);
     output.read_inputs(outputs);
-    if (first_row < stride) scale = token_scale(outputs, token);
+    if (first_row < stride) scale = token_scale(outputs.norm, token);
 #pragma unroll
     for (int i = 0; i < ROWS * SPLITS; i++) sum[i % ROWS] += parts[i / ROWS][i % ROWS];
     output.write(outputs, sum, LORA && output.live ? apply_lora_b<ROWS>(outputs.lora, token, output.row, adapter) : Run<float, ROWS>{}, scale);

@@ -1,6 +1,7 @@
 """NVRTC needs no GPU. The variants are those that real models would launch."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -25,10 +26,13 @@ GPUS = {
 MODELS = [
     ("8b", {}, {"random_weights": "int4-act-order", "lora_folder": "."}),
     ("8b", {}, {"random_weights": "fp8-block", "fp8_kv": True}),
+    ("1b", {}, {"random_weights": "fp8"}),
     ("gemma4-31b", {"layer_types": ["sliding_attention", "full_attention"]}, {"random_weights": "nvfp4"}),
     ("1b", {"dtype": "float16"}, {"random_weights": "bf16", "decode_weights": "fp8+int4"}),
     ("qwen3.5-27b", {"layer_types": ["linear_attention", "full_attention"]}, {"random_weights": "fp8-block"}),
     ("qwen3-4b", {}, {"random_weights": "affine8"}),
+    ("qwen3-30b-a3b", {"num_experts": 16}, {"random_weights": "int4-act-order"}),
+    ("gpt-oss-20b", {}, {"random_weights": "mxfp4"}),
 ]
 
 
@@ -38,6 +42,20 @@ class Recorder(Launcher):
 
     def _run(self, variant, *_):
         self._functions[variant] = None
+
+
+def check_scaled_mm(capability, x, weight, x_scales, weight_scales, *, out_dtype, use_fast_accum, out):
+    """What torch and cuBLASLt require of the call."""
+    (tokens, columns), rows = x.shape, weight.shape[1]
+    assert capability == (8, 9) or capability[0] in (9, 10, 12)
+    assert columns % 16 == rows % 16 == 0 and x.is_contiguous() and weight.T.is_contiguous()
+    assert out.dtype == out_dtype == torch.bfloat16 and out.is_contiguous()
+    if x_scales.shape == (tokens, 1):
+        assert weight_scales.shape == (1, rows)
+    else:
+        assert capability[0] == 9 and tokens % 4 == 0 and not use_fast_accum
+        assert x_scales.shape == (tokens, columns // 128) and x_scales.stride() == (1, tokens)
+        assert weight_scales.shape == (columns // 128, rows) and weight_scales.is_contiguous()
 
 
 def launched_variants(gpu, folder):
@@ -69,8 +87,8 @@ def launched_variants(gpu, folder):
 @pytest.mark.parametrize("every_variant", [False, pytest.param(True, marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", GPUS)
 def test_every_kernel_compiles(name, every_variant, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "_scaled_mm", lambda *_, **__: None)  # It takes no meta tensors.
     gpu = GPUS[name]
+    monkeypatch.setattr(torch, "_scaled_mm", partial(check_scaled_mm, gpu.capability))  # It takes no meta tensors.
     variants = launched_variants(gpu, tmp_path)
     absent = {"unpack_weights"} if gpu.has_wgmma else {"gemm"}
     absent |= set() if gpu.has_fp8 else {"quantize_rows"}

@@ -83,7 +83,7 @@ def skip_unless_usable(rig, kernel, target):
 
 
 CASES = {
-    VECTOR: [(1, 1, 8), (3, 250, 1100), (8, 40, 4200), (13, 333, 576), (31, 100, 1288), (40, 24, 72)],
+    VECTOR: [(1, 1, 8), (3, 250, 1100), (8, 40, 4200), (13, 333, 576), (31, 600, 1288), (52, 24, 72)],
     MATRIX: [(33, 5, 8), (70, 250, 1100), (129, 530, 264), (40, 64, 3000)],
     LIBRARY: [(33, 250, 1100), (50, 17, 8)],
 }
@@ -125,6 +125,8 @@ def test_fp8_tensor_cores_match_a_reference_that_rounds_activations(target, form
     if form == "static":
         weight = replace(weight, activations=Fp8Activations("static", 0.02))
     ours, theirs = packed(rig, weight, 100)
+    if not ours.activations:
+        pytest.skip("only sm_90 takes scales by block")
     x = (rig.random(100, 4224) * torch.linspace(0.1, 3, 4224)).to(rig.dtype).float()
     want, unrounded = torch.empty(2, 100, 400)
     rig.reference.ops.matmul(Activations(x), Matmul(theirs, kernel), want)

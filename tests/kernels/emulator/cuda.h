@@ -40,6 +40,15 @@ static bool __any_sync(uint32_t lanes, bool value) { return __ballot_sync(lanes,
 
 template <class T> static constexpr T min(T a, T b) { return b < a ? b : a; }
 template <class T> static constexpr T max(T a, T b) { return a < b ? b : a; }
+template <class T, class Fold> static T fold_lanes(T value, Fold fold) {
+  const T* all = emulator::exchange(value);
+  value = all[0];
+  for (int lane = 1; lane < 32; lane++) value = fold(value, all[lane]);
+  return value;
+}
+template <class T> static T __reduce_max_sync(uint32_t, T value) { return fold_lanes(value, max<T>); }
+template <class T> static T __reduce_min_sync(uint32_t, T value) { return fold_lanes(value, min<T>); }
+template <class T> static T __reduce_add_sync(uint32_t, T value) { return fold_lanes(value, [](T a, T b) { return a + b; }); }
 static int atomicAdd(int* address, int value) { return (*address += value) - value; }
 static void atomicMax(int* address, int value) { *address = max(*address, value); }
 static int atomicOr(int* address, int value) { return *address |= value; }

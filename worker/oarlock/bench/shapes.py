@@ -5,6 +5,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from oarlock.bench.expert_shapes import EXPERT_SHAPES
+
 
 def _llama(hidden: int, intermediate: int, layers: int, heads: int, tied: bool, rope_factor: float) -> dict[str, Any]:
     return {
@@ -105,6 +107,7 @@ SHAPES = {
         final_logit_softcapping=30.0,
         max_position_embeddings=262_144,
     ),
+    **EXPERT_SHAPES,
 }
 
 

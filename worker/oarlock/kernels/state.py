@@ -69,6 +69,10 @@ class DeviceState:
     drafted: Tensor = _field()  # How many draft tokens each segment has so far.
     spare_rows: Tensor = _field()  # The first KV index for alternates, or -1 if there may be none.
 
+    # For experts. csrc/experts/routes.cuh explains both.
+    spread_padding: Tensor = _field()
+    expert_reads: Tensor = _field(lambda _: (2,))  # Summed over decode steps, until the runner takes them.
+
     # Of the step. begin_step makes the tokens from the segments.
     segment_count: Tensor = _field()
     segments: Tensor = _field(lambda most: (most.slots, SEGMENT_WORDS))

@@ -111,6 +111,7 @@ class Runner:
                 elapsed = time.perf_counter() - began
             return elapsed
 
+        self._state.spread_padding.fill_(1)  # Or no expert would be read, and draft tokens would seem free.
         counts = [each.tokens for each in step_shapes(self._state.limits, False) if each.decoding]
         counts = [count for count in counts if count <= MAX_VERIFY_SEGMENTS]
         counts = sorted({1, min(8, counts[-1]), counts[-1]})
@@ -120,7 +121,8 @@ class Runner:
             for each in self._proposers.values()
         )
         verify = {size: seconds(StepShape(size, purpose=Purpose.VERIFY)) for size in VERIFY_SIZES}
-        self._state.drafted.zero_()
+        for words in (self._state.drafted, self._state.spread_padding, self._state.expert_reads):
+            words.zero_()
         position = decode[1] * self._decoder.kv_cache.token_bytes / self._decoder.step_bytes
         return Costs(decode, verify, position, profiles)
 

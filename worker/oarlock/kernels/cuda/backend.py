@@ -1,10 +1,9 @@
 """Puts the CUDA back end together, and refuses the shapes that its kernels cannot take."""
 
-from typing import Any
-
 from oarlock.core.errors import CheckpointError
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda import delta_rule
+from oarlock.kernels.cuda.matmul import routes
 from oarlock.kernels.cuda.ops import CudaOps
 from oarlock.kernels.cuda.runtime.graphs import CudaGraphs
 from oarlock.kernels.cuda.runtime.launcher import Launcher
@@ -15,6 +14,7 @@ from oarlock.kernels.operands import VEC8
 from oarlock.kernels.state import DeviceState
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.delta_net import DeltaNetSpec
+from oarlock.models.blocks.experts import ExpertsSpec
 from oarlock.models.spec import ModelSpec
 
 _MAX_HEAD_DIM = 512
@@ -35,6 +35,10 @@ def check_supported(spec: ModelSpec, fp8_kv: bool) -> None:
         for dim in (attention.key_dim, attention.value_dim):
             require("head_dim, with --fp8-kv," if fp8_kv else "head_dim", dim, VEC8 * (1 + fp8_kv), _MAX_HEAD_DIM)
         require("the rotated part of a head", attention.rope.pairing_dim, VEC8)
+    for block in spec.blocks(ExpertsSpec):
+        require("the number of experts", block.router.experts, most=routes.MAX_EXPERTS)
+        require("n_group", block.router.groups, most=routes.MAX_EXPERT_GROUPS)
+        require("num_experts_per_tok", block.router.top_k, most=routes.MAX_TOP_K)
     for delta_net in spec.blocks(DeltaNetSpec):
         require("linear_key_head_dim", delta_net.key_dim, delta_rule.HEAD_DIM_UNIT, delta_rule.MAX_HEAD_DIM)
         require("linear_value_head_dim", delta_net.value_dim, delta_rule.HEAD_DIM_UNIT, delta_rule.MAX_HEAD_DIM)
@@ -43,5 +47,4 @@ def check_supported(spec: ModelSpec, fp8_kv: bool) -> None:
 
 def cuda_backend(launcher: Launcher, buffers: Buffers, state: DeviceState) -> Backend:
     parts = launcher, buffers, state
-    ops: Any = CudaOps(*parts)
-    return Backend(state, ops, CudaSampler(*parts), CudaSpeculation(*parts), CudaGraphs(launcher))
+    return Backend(state, CudaOps(*parts), CudaSampler(*parts), CudaSpeculation(*parts), CudaGraphs(launcher))

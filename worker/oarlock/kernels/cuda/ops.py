@@ -9,7 +9,8 @@ from oarlock.kernels.cuda.attention.paged import PagedAttention
 from oarlock.kernels.cuda.delta_rule import DeltaRule
 from oarlock.kernels.cuda.matmul import packing
 from oarlock.kernels.cuda.matmul.cublas import Cublas
-from oarlock.kernels.cuda.matmul.epilogue import Epilogue, squares_stride
+from oarlock.kernels.cuda.matmul.epilogue import Epilogue, activation_kind, squares_stride
+from oarlock.kernels.cuda.matmul.experts import ExpertMatmuls
 from oarlock.kernels.cuda.matmul.inputs import Inputs
 from oarlock.kernels.cuda.matmul.launch import Matmuls, decoder_defines, weights_argument
 from oarlock.kernels.cuda.matmul.lora import Adapters
@@ -20,6 +21,7 @@ from oarlock.kernels.operands import (
     VEC8,
     Activations,
     DeferredNorm,
+    ExpertCall,
     Matmul,
     MatmulInput,
     MatmulKernel,
@@ -27,7 +29,7 @@ from oarlock.kernels.operands import (
     Norm,
     ResidualUpdate,
 )
-from oarlock.kernels.state import DeviceState, StepShape
+from oarlock.kernels.state import DeviceState, Purpose, StepShape
 from oarlock.models.blocks.block import Activation
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.weight import Weight
@@ -47,6 +49,8 @@ class CudaOps:
         self._library = Cublas(launcher, buffers)
         self._adapters = Adapters(launcher, buffers, state)
         self._attention = PagedAttention(launcher, buffers, state)
+        self._experts = ExpertMatmuls(launcher, buffers, state)
+        self.reserve_experts = self._experts.reserve
         self.unpack = self._library.unpack
         self.reserve_lora = self._adapters.reserve
         self.reserve_attention, self.attend = self._attention.reserve, self._attention.attend
@@ -60,7 +64,7 @@ class CudaOps:
         self._peers, self.peer_tokens = peers, PEER_ALL_REDUCE_TOKENS
 
     def pack(self, weight: Weight | CorrectedWeight, bias: Tensor | None, tokens: int) -> Matrix:
-        matrix = packing.pack(weight, bias, self.dtype)
+        matrix = packing.pack(weight, bias, self.dtype, self._launcher.gpu)
         self._buffers.reserve(Region.SQUARES, torch.float32, SMALL_GEMM_TOKENS, squares_stride(matrix.columns))
         self._inputs.reserve(matrix, tokens)
         if matrix.activations:
@@ -72,6 +76,7 @@ class CudaOps:
 
     def begin_step(self, shape: StepShape) -> None:
         self._attention.begin_step(shape)
+        self._experts.counts_reads = shape.decoding and shape.purpose is Purpose.PLAIN
         if shape.adapters:
             self._adapters.begin_step(shape.tokens)
 
@@ -136,7 +141,7 @@ class CudaOps:
     def gated_matmul(self, x: MatmulInput, matmul: Matmul, activation: Activation, out: Tensor) -> None:
         ours = matmul.kernel is MatmulKernel.SMALL_GEMM or matmul.kernel.is_gemm
         if ours and (matmul.lora is None or len(out) <= SMALL_GEMM_TOKENS):
-            self._multiply(x, matmul, Epilogue("SILU" if activation == "silu" else "GELU"), out)
+            self._multiply(x, matmul, Epilogue(activation_kind(activation)), out)
             return
         both = self._buffers.view(Region.PROJECTED, self.dtype, len(out), matmul.matrix.rows)
         self.matmul(x, matmul, both)
@@ -152,9 +157,27 @@ class CudaOps:
             else:
                 self.matmul(x, matmul, delta)
             return self.add_norm(residual, ResidualUpdate(delta if partials is None else partials), norm, out)
-        squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), squares_stride(matmul.matrix.rows))
-        self._multiply(x, matmul, Epilogue("ADD_NORM", residual=residual, norm=norm, next_squares=squares), out)
-        return DeferredNorm(Activations(out, norm.inverse_perm is not None), squares, norm)
+        epilogue, normed = self._deferring(residual, norm, out)
+        self._multiply(x, matmul, epilogue, out)
+        return normed
+
+    def experts(self, call: ExpertCall, out: Tensor) -> None:
+        self._experts.run(call, Epilogue("STORE"), out)
+
+    def experts_add_norm(self, call: ExpertCall, residual: Tensor, norm: Norm, out: Tensor) -> MatmulInput:
+        if len(out) > SMALL_GEMM_TOKENS:
+            delta = self._buffers.view(Region.DELTA, self.dtype, *out.shape)
+            self.experts(call, delta)
+            return self.add_norm(residual, ResidualUpdate(delta), norm, out)
+        epilogue, normed = self._deferring(residual, norm, out)
+        self._experts.run(call, epilogue, out)
+        return normed
+
+    def _deferring(self, residual: Tensor, norm: Norm, out: Tensor) -> tuple[Epilogue, DeferredNorm]:
+        """The epilogue that adds to the residual, and what it leaves in `out`."""
+        squares = self._buffers.view(Region.SQUARES, torch.float32, len(out), squares_stride(out.shape[1]))
+        normed = DeferredNorm(Activations(out, norm.inverse_perm is not None), squares, norm)
+        return Epilogue("ADD_NORM", residual=residual, norm=norm, next_squares=squares), normed
 
     def _multiply(self, x: MatmulInput, matmul: Matmul, epilogue: Epilogue, out: Tensor) -> None:
         matrix, kernel, lora = matmul

@@ -13,6 +13,11 @@ _NARROWEST_SLICE = 256  # Below this width, the kernels are slower on slices tha
 _MOST_IMBALANCE = 1.125  # Of the widest slice to the mean.
 
 
+def distinct_experts(experts: int, top_k: int, tokens: int) -> float:
+    """How many a layer reads in one step, if routing is uniform."""
+    return experts * (1 - (1 - top_k / experts) ** tokens)
+
+
 @dataclass(frozen=True, slots=True)
 class RouterSpec:
     """`Routing` in kernels/operands.py gives the meanings. The last three name tensors."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from oarlock.core.arithmetic import ceil_div
 from oarlock.kernels.cuda.matmul.packing import TILE_ROWS
 from oarlock.kernels.operands import DeferredNorm, Matrix, Norm
+from oarlock.models.blocks.block import Activation
 
 
 def squares_stride(width: int) -> int:
@@ -14,10 +15,21 @@ def squares_stride(width: int) -> int:
     return 4 * ceil_div(width, 4 * TILE_ROWS)
 
 
+def activation_kind(activation: Activation) -> Literal["SILU", "GELU"]:
+    return "SILU" if activation == "silu" else "GELU"
+
+
+def _norm_argument(deferred: DeferredNorm | None) -> dict[str, Any] | None:
+    if deferred is None:
+        return None
+    norm = deferred.norm
+    return {"squares": deferred.squares, "width": len(norm.gain), "eps": norm.eps, "peak": norm.peak}
+
+
 class Epilogue(NamedTuple):
     """gemv and small_gemm take all of it. gemm takes only the kind, and not ADD_NORM."""
 
-    kind: Literal["STORE", "STORE_FLOAT", "SILU", "GELU", "ADD_NORM"]
+    kind: Literal["STORE", "STORE_FLOAT", "SILU", "GELU", "CLAMPED", "ADD_NORM"]
     lora: dict[str, Any] | None = None
     input_norm: DeferredNorm | None = None  # Its division is applied to the sums.
     residual: Tensor | None = None  # These three are for ADD_NORM.
@@ -28,21 +40,18 @@ class Epilogue(NamedTuple):
     def defines(self) -> dict[str, Any]:
         return {"EPILOGUE": self.kind, "LORA": int(self.lora is not None)}
 
-    def argument(self, matrix: Matrix, out: Tensor, scaled: bool = False) -> dict[str, Any]:
-        """An `Outputs`. Sums that are `scaled` already have the rows' scales and bias."""
-        before, after = self.input_norm, self.norm
+    def argument(self, out: Tensor, matrix: Matrix | None = None, scaled: bool = False) -> dict[str, Any]:
+        """An `Outputs`. Sums of no matrix, or that are `scaled` already, need no rows' scales and no bias."""
+        after, unscaled = self.norm, None if scaled else matrix
         return {
             "lora": self.lora,
-            "row_scales": None if scaled else matrix.row_scales,
-            "bias": None if scaled else matrix.bias,
+            "row_scales": unscaled and unscaled.row_scales,
+            "bias": unscaled and unscaled.bias,
             "out": out,
             "tokens": len(out),
-            "rows": matrix.rows,
+            "rows": matrix.rows if matrix else out.shape[1],
             "out_stride": out.stride(0),
-            "squares": before and before.squares,
-            "norm_width": before and len(before.norm.gain),
-            "norm_eps": before and before.norm.eps,
-            "norm_peak": before and before.norm.peak,
+            "norm": _norm_argument(self.input_norm),
             "residual": self.residual,
             "next_squares": self.next_squares,
             "gain": after and after.gain,

@@ -35,7 +35,7 @@ def gemm_tiling(
         tma_tiles, items = 1 if direct else 2, tiling.items(tokens, rows)
         waves = ceil_div(items, sms)
         weight_bytes, x_bytes = 64 * warpgroups * k_block_bytes, 8192 * tma_tiles * token_groups
-        k_block = _soft_max(
+        k_block = soft_max(
             warpgroups * (0.07 * tma_tiles * token_groups + (0 if direct else 0.05)),  # Arithmetic,
             (weight_bytes + x_bytes) / 124e3,  # an SM's loads,
             (weight_bytes + x_bytes / cluster_blocks) * items / waves / 11e6,  # all of them from L2,
@@ -43,7 +43,7 @@ def gemm_tiling(
         )
         work = waves * (ceil_div(k_blocks, splits) * k_block + 0.33 * warpgroups * token_groups)
         summing = 1.1 + splits * tokens * rows * 1.65e-6 if splits > 1 else 0
-        return _soft_max(work, rows * k_blocks * k_block_bytes / 2.9e6) + summing
+        return soft_max(work, rows * k_blocks * k_block_bytes / 2.9e6) + summing
 
     cluster_blocks = 2 if tokens > _MULTICAST_TOKENS else 1
     splits = range(1, max(1, min(_MOST_SPLITS, k_blocks, most_splits)) + 1)
@@ -51,6 +51,6 @@ def gemm_tiling(
     return min((GemmTiling(*tile, cluster_blocks, count) for tile in tiles for count in splits), key=microseconds)
 
 
-def _soft_max(*times: float) -> float:
+def soft_max(*times: float) -> float:
     """Of work that overlaps, though not perfectly."""
     return math.sqrt(math.hypot(*(time**2 for time in times)))

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.kernels.cuda.runtime.constants import constant
+from oarlock.kernels.cuda.runtime.gpu import Gpu
 from oarlock.kernels.operands import VEC8, Decoding, Matrix
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.dense import DenseWeight
@@ -30,7 +31,7 @@ def k_block_count(matrix: Matrix) -> int:
     return matrix.data.shape[1] // (PACKED_BLOCK_K if matrix.packed else DENSE_BLOCK_K)
 
 
-def pack(weight: Weight | CorrectedWeight, bias: Tensor | None, dtype: torch.dtype) -> Matrix:
+def pack(weight: Weight | CorrectedWeight, bias: Tensor | None, dtype: torch.dtype, gpu: Gpu) -> Matrix:
     rows, columns = weight.shape
     if isinstance(weight, DenseWeight):
         matrix = Matrix(
@@ -41,7 +42,7 @@ def pack(weight: Weight | CorrectedWeight, bias: Tensor | None, dtype: torch.dty
         decoding = correction.decoding._replace(code="CORRECTED")
         matrix = replace(_Packer(weight.base, dtype).matrix(), decoding=decoding, side=correction.data)
     else:
-        matrix = _with_fp8_operands(_Packer(weight, dtype).matrix(), weight, dtype)
+        matrix = _with_fp8_operands(_Packer(weight, dtype).matrix(), weight, dtype, gpu)
     return replace(matrix, bias=None if bias is None else pad(bias.float(), (0, -rows % TILE_ROWS)))
 
 
@@ -144,13 +145,15 @@ class _Packer:
         return pairs.flatten(2).contiguous().view(torch.uint8)
 
 
-def _with_fp8_operands(matrix: Matrix, weight: QuantizedWeight, dtype: torch.dtype) -> Matrix:
+def _with_fp8_operands(matrix: Matrix, weight: QuantizedWeight, dtype: torch.dtype, gpu: Gpu) -> Matrix:
     """cuBLASLt takes E4M3 codes as they lie, if they are not padded and are scaled the way the activations are."""
     if weight.activations is None or weight.code is not Code.E4M3 or matrix.data.shape != weight.shape:
         return matrix
     if weight.column_offset or weight.order is not None or dtype != torch.bfloat16:
         return matrix
     scales, by_group = weight.float_scales(), weight.activations.scaling == "group"
+    if not (gpu.has_block_fp8 if by_group else gpu.has_fp8):
+        return matrix
     if scales is None and not by_group and weight.row_scales is not None:
         return replace(matrix, activations=weight.activations, fp8_scales=weight.row_scales[None])
     if scales is not None and by_group and weight.group == PACKED_BLOCK_K and weight.row_scales is None:

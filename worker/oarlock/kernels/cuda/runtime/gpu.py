@@ -35,7 +35,13 @@ class Gpu:
 
     @property
     def has_fp8(self) -> bool:
-        return self.capability >= (8, 9)
+        """torch's FP8 matmul with a scale for each row, which is built for these alone."""
+        return self.capability == (8, 9) or self.capability[0] in (9, 10, 12)
+
+    @property
+    def has_block_fp8(self) -> bool:
+        """The same with a scale for each 128 columns."""
+        return self.capability[0] == 9
 
     @property
     def fits_two_kernels(self) -> bool:
