@@ -58,7 +58,7 @@ __device__ Segment segment_of(const Args& args, int index, int segment_count, in
     (args.segments[middle].first_token <= index ? low : high) = middle;
   }
   Segment segment = args.segments[low];
-  if (segment.start < 0) segment.start = args.lengths[segment.slot];
+  if (segment.start < 0) segment.start += args.lengths[segment.slot] + 1;
   if (args.purpose == VERIFY && drafted > 0) {  // A draft may have stopped early, which leaves room for alternates.
     segment.drafts = min(segment.drafts, drafted);
     segment.count = segment.logits = min(segment.count, 1 + (*args.spare_rows < 0 ? 1 : 2) * segment.drafts);

@@ -8,7 +8,7 @@ constexpr int PAGE_TOKENS = 16, QUERY_TILE = 128, ALTERNATES = 8;
 enum Purpose { PLAIN, DRAFT, VERIFY, DRAFT_PREFILL };
 
 struct Segment {
-  int slot, start, count, logits;  // A negative start means the slot's length.
+  int slot, start, count, logits;  // A start of -1 means the slot's length, and -2 one less.
   int first_token, first_logits;
   int drafts;  // At most. A verify step's segment is its latest token, its draft tokens, alternates, and padding.
 };

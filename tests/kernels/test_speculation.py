@@ -79,6 +79,15 @@ def test_spare_tokens_go_to_the_least_sure_guesses(target):
     assert int(rig.reference.state.lengths[0]) == LENGTH + 3
 
 
+@pytest.mark.covers("accept_drafts")
+def test_where_no_alternates_are_allowed_padding_is_not_taken_for_a_draft_token(target):
+    rig = Rig(target)
+    rig.reference.state.spare_rows[0] = -1
+    tokens = guess_on_both(rig, [[0.1, SURE, SURE]], 0.7)
+    assert tokens[:4, SLOT_INDEX].tolist() == [0, 0, -1, -1]
+    assert accept_on_both(rig, [LENGTH + 1, 0, 0, 0]) == [LENGTH + 1, 0, NOT_DRAFTED, NOT_DRAFTED]
+
+
 @pytest.mark.parametrize(("gap", "first_drawn", "sign"), [(SURE, 5, 1), (0.0, LENGTH + 1, -1)])
 def test_a_sure_miss_raises_the_doubt_and_an_unsure_hit_lowers_it(target, gap, first_drawn, sign):
     rig = Rig(target)

@@ -67,7 +67,12 @@ def batches(target):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama3", {}), ("gemma4", {}), ("phi4", {}), ("llama3", {"random_weights": "int8", "fp8_kv": True})],
+    [
+        ("llama3", {}),
+        ("gemma4", {}),
+        ("phi4", {}),
+        ("llama3", {"random_weights": "int8", "fp8_kv": True}),
+    ],
 )
 def test_a_self_draft_changes_nothing(tmp_path, target, family, settings):
     if target and target.emulated and (family != "llama3" or settings):
@@ -78,8 +83,7 @@ def test_a_self_draft_changes_nothing(tmp_path, target, family, settings):
     assert 0.4 < assert_same_as_plain(tmp_path, target, batches(target), speculation="always", **settings) < 1
 
 
-# Even the model's twin misses a few: a plain step after a verify step may leave it without one position's keys.
-@pytest.mark.parametrize(("noise", "least", "most"), [(0, 0.98, 1), (0.15, 0.2, 0.9)])
+@pytest.mark.parametrize(("noise", "least", "most"), [(0, 1, 1), (0.15, 0.2, 0.9)])
 def test_a_draft_model_changes_nothing(tmp_path, target, noise, least, most):
     if target and target.emulated and not noise:
         pytest.skip("slow to emulate")
@@ -88,6 +92,13 @@ def test_a_draft_model_changes_nothing(tmp_path, target, noise, least, most):
     noisy = {name: t * (1 + noise * torch.randn(t.shape, generator=generator)).to(t) for name, t in tensors.items()}
     save_file(noisy, draft / "model.safetensors")
     assert least <= assert_same_as_plain(model, target, batches(target), speculation="always", draft=str(draft)) <= most
+
+
+def test_a_request_may_use_ids_that_the_draft_model_lacks(tmp_path, target):
+    model, draft = write_tiny_llama(tmp_path / "model"), write_tiny_llama(tmp_path / "draft", vocab_size=200)
+    sampling = Sampling(repetition_penalty=1.2, frequency_penalty=0.1, logit_bias={250: 3.0, 7: 3.0}, logprobs=0)
+    requests = [Request(0, [255, 3, 201], 12, sampling)]
+    assert_same_as_plain(model, target, [requests], speculation="always", draft=str(draft))
 
 
 def test_lookup_follows_a_repetition_and_changes_nothing(tmp_path, target, monkeypatch):

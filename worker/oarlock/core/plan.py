@@ -17,6 +17,7 @@ STEPS_IN_FLIGHT = 2
 NO_ADAPTER = -1
 STATE_TABLE = -1  # As a grant's table: the pages of a recurrent state.
 CONTINUE = -1  # As a segment's start: go on from the slot's length on the device.
+REPEAT = -2  # Likewise, from the position before that. Only a draft model's segments do.
 MAX_VERIFY_SEGMENTS = 16  # The most that a verify step has.
 LONGEST_MATCH = 16  # Lookup compares no more of a slot's latest tokens.
 REJECTED = -2  # As a result's token: it came after a rejected draft token.

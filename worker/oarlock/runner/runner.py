@@ -8,12 +8,13 @@ from functools import partial
 import torch
 from msgspec.structs import replace
 
-from oarlock.core.plan import MAX_VERIFY_SEGMENTS, STEPS_IN_FLIGHT, Segment, StepPlan, StepResult, VerifyStep
+from oarlock.core.plan import MAX_VERIFY_SEGMENTS, REPEAT, STEPS_IN_FLIGHT, Segment, StepPlan, StepResult, VerifyStep
 from oarlock.core.speculation import Costs
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.state import RESULT, DeviceState, Purpose, StepShape
 from oarlock.models.decoder import Decoder
 from oarlock.runner.batch import VERIFY_SIZES, Batch, BatchBuilder, Work, logit_sizes, step_shapes
+from oarlock.runner.proposers.base import Proposer
 from oarlock.runner.proposers.choose import make_proposers
 from oarlock.runner.resample import Mask, Resampler
 from oarlock.runner.slots import Slots
@@ -131,6 +132,9 @@ class Runner:
             projection.load_adapter(slot, adapter)
 
     def launch(self, plan: StepPlan) -> None:
+        segments, verify = self._arranged
+        if verify and not plan.verify:
+            self._end_verifying(segments, self._proposers[verify.proposer])
         for admission in plan.admissions:
             self._slots.admit(admission)
         if plan.grants:
@@ -169,6 +173,16 @@ class Runner:
         logits, download = self._batch.logits, self._downloads[0]
         download.words[:logits].copy_(self._state.results[:logits], non_blocking=True)
         download.done.record()
+
+    def _end_verifying(self, segments: list[Segment], proposer: Proposer) -> None:
+        """A draft model never ran its last draft token, which the latest step may have accepted."""
+        if proposer.has_cache and (
+            repeats := [Segment(each.slot, REPEAT, 1, 0) for each in segments if each.count > 1]
+        ):
+            shape = self._builder.build(repeats, False, None).shape
+            self._uploads.flush()
+            for key in proposer.before_step(shape):
+                self._work[key]()
 
     def _arrange(self, plan: StepPlan) -> None:
         adapted = self._slots.adapted

@@ -91,18 +91,21 @@ def _noisy(logits: NDArray[np.float32], sampling: np.void, position: int) -> NDA
 
 
 def _adjust(state: DeviceState, token: list[int], logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    slot, position, logits = token[SLOT_INDEX], token[POSITION], logits.copy()
+    slot, position, vocab_size = token[SLOT_INDEX], token[POSITION], len(logits)
     sampling = _sampling_of(state, token)
     biases, after = np.split(state.biases[slot].numpy().view(BIAS), [sampling["bias_count"]])
     seen = np.insert(state.history[slot, :position].numpy(), position, token[ID])
+    early_stops = after["id"][: sampling["early_stop_count"]]
+    highest = np.concatenate((seen, biases["id"], early_stops)).max(initial=vocab_size - 1)
+    logits = np.pad(logits, (0, highest + 1 - vocab_size))  # A request may use ids that a draft model lacks.
     logits[biases["id"]] += biases["value"]
     penalty = sampling["repetition_penalty"]
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     output, repeats = np.unique(seen[sampling["prompt_tokens"] :], return_counts=True)
     logits[output] -= sampling["presence_penalty"] + repeats.astype(np.float32) * sampling["frequency_penalty"]
     if position + 1 - sampling["prompt_tokens"] < sampling["min_tokens"]:
-        logits[after["id"][: sampling["early_stop_count"]]] = -np.inf
-    return logits
+        logits[early_stops] = -np.inf
+    return logits[:vocab_size]
 
 
 def _draw(logits: NDArray[np.float32], sampling: np.void, position: int) -> tuple[int, int, float]:

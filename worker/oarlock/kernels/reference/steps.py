@@ -23,7 +23,7 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
     state.logit_tokens[:] = -1
     drafted = int(state.drafted)
     for index, (slot, start, count, logits, first_token, first_logits, drafts) in enumerate(segments(state)):
-        start = int(state.lengths[slot]) if start < 0 else start
+        start = int(state.lengths[slot]) + start + 1 if start < 0 else start
         if shape.purpose is Purpose.DRAFT:
             if drafted >= drafts:
                 continue

@@ -11,6 +11,7 @@ class Proposer(ABC):
 
     profile: ProposerProfile  # The runner adds its seconds.
     work: Work
+    has_cache = False  # Of its own, which must not lack a position.
 
     @abstractmethod
     def propose(self, segments: int, depth: int, adapters: bool) -> list[Hashable]:

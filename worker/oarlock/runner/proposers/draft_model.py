@@ -10,6 +10,8 @@ from oarlock.runner.proposers.self_draft import SelfDraft
 
 
 class DraftModel(SelfDraft):
+    has_cache = True
+
     def __init__(self, draft: Decoder, token_limit: int) -> None:
         super().__init__(draft, token_limit)
         limits = draft.context.limits
