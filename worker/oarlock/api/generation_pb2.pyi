@@ -160,7 +160,7 @@ class ModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("name", "vocab_size", "max_context", "ranks", "has_tokenizer", "has_chat_template", "device_name", "kv_tokens", "used_pages", "weight_bytes", "bytes_before_kv", "step_bytes", "replicas", "adapters")
+    __slots__ = ("name", "vocab_size", "max_context", "ranks", "has_tokenizer", "has_chat_template", "device_name", "kv_tokens", "used_pages", "weight_bytes", "bytes_before_kv", "step_bytes", "replicas", "adapters", "pages", "stream_pages")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +175,8 @@ class ModelInfo(_message.Message):
     STEP_BYTES_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    STREAM_PAGES_FIELD_NUMBER: _ClassVar[int]
     name: str
     vocab_size: int
     max_context: int
@@ -189,7 +191,9 @@ class ModelInfo(_message.Message):
     step_bytes: int
     replicas: int
     adapters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_context: _Optional[int] = ..., ranks: _Optional[int] = ..., has_tokenizer: _Optional[bool] = ..., has_chat_template: _Optional[bool] = ..., device_name: _Optional[str] = ..., kv_tokens: _Optional[int] = ..., used_pages: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., bytes_before_kv: _Optional[int] = ..., step_bytes: _Optional[int] = ..., replicas: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+    pages: int
+    stream_pages: int
+    def __init__(self, name: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_context: _Optional[int] = ..., ranks: _Optional[int] = ..., has_tokenizer: _Optional[bool] = ..., has_chat_template: _Optional[bool] = ..., device_name: _Optional[str] = ..., kv_tokens: _Optional[int] = ..., used_pages: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., bytes_before_kv: _Optional[int] = ..., step_bytes: _Optional[int] = ..., replicas: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., pages: _Optional[int] = ..., stream_pages: _Optional[int] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()

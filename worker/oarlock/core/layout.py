@@ -48,6 +48,15 @@ class PoolLayout(Struct, frozen=True):
         """A page is consecutive bytes. With one kind of page, each head's pages follow one another instead."""
         return len(self.windows) > 1 or self.state_pages > 0
 
+    @property
+    def stream_pages(self) -> int:
+        """The most that a decoding sequence holds, beside a page for each 16 positions of any full table."""
+        return self.state_pages + sum(table_pages(window, _MOST_ROWS, 1) for window in self.windows if window)
+
+    def streams(self, pages: int, tokens: int) -> int:
+        """How many sequences of this length can decode at once."""
+        return pages // (self.sequence_pages(tokens, 1) - self.snapshot_pages)
+
     def sequence_pages(self, tokens: int, step_tokens: int) -> int:
         """The most that one sequence needs at once, with the snapshot that it resumes from."""
         tables = sum(table_pages(window, tokens, step_tokens) for window in self.windows)

@@ -37,6 +37,7 @@ class Ready(Struct, frozen=True, tag=True):
     bytes_before_kv: int  # What its tensors took when the KV pool was sized: weights and buffers.
     step_bytes: int  # Weight bytes that one decode step reads, over all ranks.
     pages: int = 0  # Of the pool.
+    stream_pages: int = 0  # See PoolLayout.
 
 
 class Outputs(Struct, frozen=True, tag=True):

@@ -129,5 +129,12 @@ def start_runner(
     runner.warm_up(lambda done, total: report(Progress("graphs", done, total)))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     return runner, Ready(
-        min(limits.max_context, kv_tokens), kv_tokens, name, weight_bytes, bytes_before_kv, all_step_bytes, pages
+        min(limits.max_context, kv_tokens),
+        kv_tokens,
+        name,
+        weight_bytes,
+        bytes_before_kv,
+        all_step_bytes,
+        pages,
+        limits.layout.stream_pages,
     )
