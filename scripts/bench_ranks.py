@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 import uvloop
 from matplotlib import pyplot
-from measure.all_reduce import measure_all_reduce
 from measure.shard import shard_step_milliseconds
 
 from oarlock.bench.cases import Case
@@ -23,6 +22,7 @@ from oarlock.bench.timer import Timer
 from oarlock.client import AsyncClient
 from oarlock.core.settings import Settings
 from oarlock.launch.ray.cluster import joined_ray
+from oarlock.weights.sources.config import read_spec
 
 Row = dict[str, str | int | float]
 
@@ -36,7 +36,6 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4, 8])
     parser.add_argument("--replicas", type=int, nargs="+", default=[2, 4, 8], help="besides 1")
     parser.add_argument("--streams", type=int, default=64, help="on each replica, for the throughput")
-    parser.add_argument("--trials", type=int, default=2000, help="of the all-reduce's stress test")
     parser.add_argument("--latency", type=float, default=20, help="microseconds of an all-reduce, for projections")
     parser.add_argument("--ray-address", help="of a running cluster; the hosts must share the folder of --out")
     parser.add_argument("--share-gpu", action="store_true", help="run every rank on one GPU, which only tests them")
@@ -71,19 +70,19 @@ def sweep(args: argparse.Namespace, serve_flags: list[str], folder: Path) -> Ite
         options = {"max_streams": 1, "step_tokens": 128, "speculation": "off", "share_gpu": args.share_gpu}
         settings = Settings(model=str(folder), gpus=ranks, random_weights=args.format, **options)
         if ranks > gpus:
-            collectives = 2 * SHAPES[args.shape]["num_hidden_layers"] + 2
-            step = shard_step_milliseconds(settings, folder) + collectives * args.latency / 1e3
+            collectives = len(read_spec(folder).all_blocks) + 3  # With the embedding's, and two to sample.
+            for kind, share in shard_step_milliseconds(settings, folder).items():
+                step = share + collectives * args.latency / 1e3
+                yield {"kind": f"{kind} projection", "ranks": ranks, "replicas": 1, "share ms": share, "step ms": step}
             torch.cuda.empty_cache()
-            yield {"kind": "projection", "ranks": ranks, "replicas": 1, "step ms": step}
             continue
         one_host = ranks > 1 and (args.share_gpu or ranks <= torch.cuda.device_count())
-        latencies = measure_all_reduce(settings, args.trials) if one_host else {}
         for kind in ("nccl", "peer") if one_host else ("nccl",):
             for replicas in (count for count in sorted({1, *args.replicas}) if count * ranks <= gpus):
                 sizes = [f"--gpus={ranks}", f"--replicas={replicas}", f"--all-reduce={kind}"]
                 with served([*flags, *sizes, *serve_flags], folder) as (address, _):
                     figures = uvloop.run(time_server(address, args.streams * replicas))
-                yield {"kind": kind, "ranks": ranks, "replicas": replicas, **figures, **latencies}
+                yield {"kind": kind, "ranks": ranks, "replicas": replicas, **figures}
 
 
 def add_efficiencies(rows: list[Row]) -> None:
@@ -106,7 +105,7 @@ def report(rows: list[Row], args: argparse.Namespace) -> None:
     args.out.with_suffix(".json").write_text(json.dumps({"title": title, "rows": rows}, indent=1))
     for kind in dict.fromkeys(row["kind"] for row in rows):
         points = [(row["ranks"], row["step ms"]) for row in rows if row["kind"] == kind and row["replicas"] == 1]
-        pyplot.plot(*zip(*points, strict=True), "o--" if kind == "projection" else "o-", label=kind)
+        pyplot.plot(*zip(*points, strict=True), "o--" if kind.endswith("projection") else "o-", label=kind)
     pyplot.gca().set(title=title, xlabel="ranks", ylabel="milliseconds a step, one stream", ylim=0)
     pyplot.legend()
     pyplot.savefig(args.out.with_suffix(".svg"))

@@ -43,7 +43,7 @@ def peer_rig(target, hidden, patience_seconds):
     rig = Rig(target)
     inboxes = torch.zeros(3, inbox_bytes(3, hidden) // 4, dtype=torch.int32, device=rig.device)
     addresses = torch.tensor([inbox.data_ptr() for inbox in inboxes], device=rig.device)
-    rig.cuda.ops.use_peers(Peers(addresses, inboxes.new_zeros(PEER_ALL_REDUCE_TOKENS), 1, hidden, patience_seconds))
+    rig.cuda.ops.use_peers(Peers.at(addresses, 1, hidden, patience_seconds))
     return rig, inboxes.view(3, 2, PEER_ALL_REDUCE_TOKENS, 3, -1, 2)
 
 

@@ -14,6 +14,7 @@ _COMMANDS = {
     "batch": ("oarlock.cli.batch", "Start a server, run an OpenAI batch file and stop."),
     "chat": ("oarlock.cli.chat", "Chat with a running server, and see its speed."),
     "plan": ("oarlock.cli.plan", "Show the kernels and memory that a model would get, without a GPU."),
+    "check": ("oarlock.check.command", "Test this machine's GPUs, their links and both all-reduces."),
     "status": ("oarlock.cli.status", "Show a server's replicas, ranks, memory and load."),
     "host": ("oarlock.cli.host", "Start or join a Ray cluster, and stay in it until stopped."),
     "bench": ("oarlock.bench.command", "Time a model through the gRPC client."),

@@ -55,6 +55,13 @@ class Collectives:
         if self._active:
             dist.broadcast(tensor, 0)
 
+    def copy(self, tensor: Tensor, source: int, target: int) -> None:
+        """From one rank to another. The rest do nothing."""
+        if self.shard.rank == source:
+            dist.send(tensor, target)
+        elif self.shard.rank == target:
+            dist.recv(tensor, source)
+
     def warm_up(self) -> None:
         """NCCL connects and allocates at the first use of each algorithm, which it chooses by operation and size."""
         if not self._active or self._device.type != "cuda":

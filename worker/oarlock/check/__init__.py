@@ -1,0 +1,1 @@
+"""`oarlock check`: tests a machine's GPUs and the links between them, with no model."""
