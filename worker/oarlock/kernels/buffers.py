@@ -30,6 +30,9 @@ class Region(Enum):
     SPLITS = auto()  # The step's work for decode attention,
     TILES = auto()  # and for prefill attention.
     SHORTLISTS = auto()  # What the ranks exchange to sample.
+    LATENT_WORK = auto()  # The step's work for latent attention.
+    ABSORBED = auto()  # Its absorbed queries, and then their results.
+    EXPANDED = auto()  # Keys and values made from latents, for a prompt's chunks.
     COUNTERS = auto()  # Zero between kernels.
 
 

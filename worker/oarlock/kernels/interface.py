@@ -15,6 +15,7 @@ from oarlock.kernels.operands import (
     Experts,
     Heads,
     KvPages,
+    LatentHeads,
     Matmul,
     MatmulInput,
     MatmulKernel,
@@ -50,6 +51,9 @@ class Ops(Protocol):
     def reserve_attention(self, heads: Heads) -> None: ...
 
     def reserve_delta_rule(self, heads: DeltaHeads) -> None: ...
+
+    def reserve_latent(self, heads: LatentHeads, context: int) -> None:
+        """`context` is the longest that a sequence can have."""
 
     def reserve_experts(self, experts: Experts, hidden: int) -> None: ...
 
@@ -103,6 +107,15 @@ class Ops(Protocol):
         out: Tensor,
     ) -> Activations:
         """Gated DeltaNet, from its convolution to its norm. It keeps each slot's state, and writes its snapshots."""
+
+    def append_latent(self, compressed: Tensor, heads: LatentHeads, pages: KvPages, queries: Tensor | None) -> None:
+        """A row ends with a latent and a key, which go to their pages. One that begins with a compressed query has that
+        normed into `queries`."""
+
+    def attend_latent(
+        self, queries: Tensor, heads: LatentHeads, kv_b: Matmul, pages: KvPages, shape: StepShape, out: Tensor
+    ) -> None:
+        """After `append_latent`. `kv_b` is a dense weight. It may overwrite the queries."""
 
 
 class Sampler(Protocol):

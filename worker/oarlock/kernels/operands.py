@@ -10,6 +10,7 @@ from oarlock.core.cache import PAGE_TOKENS
 from oarlock.models.blocks.attention import AttentionSpec, QueryGrowth
 from oarlock.models.blocks.block import Activation
 from oarlock.models.blocks.delta_net import DeltaNetSpec
+from oarlock.models.blocks.latent import LatentAttentionSpec
 from oarlock.models.sharding import HeadShard
 from oarlock.weights.formats.quantized import Fp8Activations
 
@@ -210,6 +211,20 @@ class Heads:
     gated: bool = False  # Each head's query is followed by a gate, whose sigmoid multiplies that head's output.
     query_growth: QueryGrowth | None = None
     kv_scales: tuple[float, float] = (1.0, 1.0)  # FP8 pages hold keys and values divided by these.
+
+
+@dataclass(frozen=True, slots=True)
+class LatentHeads:
+    """One layer's latent attention on one rank. Its pages have one head: the rotary key, and the latent as the value.
+
+    A head's query has its rotary elements first. There and in the key, element i pairs with i + rope_dim / 2.
+    """
+
+    spec: LatentAttentionSpec
+    count: int
+    angles: Tensor
+    latent_gain: Tensor  # float32
+    query_gain: Tensor | None = None
 
 
 class Qkv(NamedTuple):

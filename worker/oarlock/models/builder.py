@@ -9,6 +9,7 @@ from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.block import BlockSpec
 from oarlock.models.blocks.delta_net import DeltaNetSpec
 from oarlock.models.blocks.experts import ExpertsSpec, NormedExpertsSpec
+from oarlock.models.blocks.latent import LatentAttentionSpec
 from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec
 from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.models.decoder import Decoder
@@ -17,6 +18,7 @@ from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.delta_net import DeltaNet
 from oarlock.models.layers.experts import MixtureOfExperts, NormedExperts
+from oarlock.models.layers.latent import LatentAttention
 from oarlock.models.layers.layer_inputs import LayerInputMixer, LayerInputs
 from oarlock.models.layers.loader import Loader
 from oarlock.models.layers.mlp import Mlp
@@ -30,6 +32,7 @@ _BLOCKS: dict[type[BlockSpec], Callable[[Any, Loader], Block]] = {
     DeltaNetSpec: DeltaNet,
     ExpertsSpec: MixtureOfExperts,
     NormedExpertsSpec: NormedExperts,
+    LatentAttentionSpec: LatentAttention,
     LayerInputMixerSpec: LayerInputMixer,
     MlpSpec: Mlp,
 }

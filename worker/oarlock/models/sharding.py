@@ -52,3 +52,8 @@ def head_elements(heads: range, dim: int) -> range:
 def check_width(total: int, ranks: int) -> None:
     if not Shard(ranks - 1, ranks).width(total):
         raise StartupError(f"--gpus {ranks} is too many for an MLP or vocabulary of width {total}")
+
+
+def check_heads(query_heads: int, ranks: int) -> None:
+    if ranks > query_heads:
+        raise StartupError(f"--gpus {ranks} exceeds the model's {query_heads} query heads")

@@ -15,6 +15,7 @@ from oarlock.kernels.state import DeviceState
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.delta_net import DeltaNetSpec
 from oarlock.models.blocks.experts import ExpertsSpec
+from oarlock.models.blocks.latent import LatentAttentionSpec
 from oarlock.models.spec import ModelSpec
 
 _MAX_HEAD_DIM = 512
@@ -31,6 +32,13 @@ def check_supported(spec: ModelSpec, fp8_kv: bool) -> None:
     require("vocab_size", spec.vocab_size, most=MAX_VOCAB_SIZE)
     if spec.layer_inputs:
         require("hidden_size_per_layer_input", spec.layer_inputs.width, VEC8)
+    for latent in spec.blocks(LatentAttentionSpec):
+        cached = VEC8 * (1 + fp8_kv)
+        require("q_lora_rank", latent.query_rank or 0, VEC8, 4096)
+        require("kv_lora_rank", latent.latent_dim, cached, 512)
+        require("qk_rope_head_dim", latent.rope_dim, cached, 64)
+        require("qk_nope_head_dim", latent.nope_dim, VEC8, 256)
+        require("v_head_dim", latent.value_dim, VEC8, _MAX_HEAD_DIM)
     for attention in spec.blocks(AttentionSpec):
         for dim in (attention.key_dim, attention.value_dim):
             require("head_dim, with --fp8-kv," if fp8_kv else "head_dim", dim, VEC8 * (1 + fp8_kv), _MAX_HEAD_DIM)

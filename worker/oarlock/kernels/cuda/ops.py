@@ -7,6 +7,7 @@ from oarlock.core.arithmetic import ceil_div
 from oarlock.kernels.buffers import Buffers, Region
 from oarlock.kernels.cuda.attention.paged import PagedAttention
 from oarlock.kernels.cuda.delta_rule import DeltaRule
+from oarlock.kernels.cuda.latent.attention import LatentAttention
 from oarlock.kernels.cuda.matmul import packing
 from oarlock.kernels.cuda.matmul.cublas import Cublas
 from oarlock.kernels.cuda.matmul.epilogue import Epilogue, activation_kind, squares_stride
@@ -51,6 +52,8 @@ class CudaOps:
         self._attention = PagedAttention(launcher, buffers, state)
         self._experts = ExpertMatmuls(launcher, buffers, state)
         self.reserve_experts = self._experts.reserve
+        self._latent = latent = LatentAttention(launcher, buffers, state, self._attention)
+        self.reserve_latent, self.append_latent, self.attend_latent = latent.reserve, latent.append, latent.attend
         self.unpack = self._library.unpack
         self.reserve_lora = self._adapters.reserve
         self.reserve_attention, self.attend = self._attention.reserve, self._attention.attend
@@ -77,6 +80,7 @@ class CudaOps:
     def begin_step(self, shape: StepShape) -> None:
         self._attention.begin_step(shape)
         self._experts.counts_reads = shape.decoding and shape.purpose is Purpose.PLAIN
+        self._latent.begin_step(shape)
         if shape.adapters:
             self._adapters.begin_step(shape.tokens)
 

@@ -16,6 +16,7 @@ from oarlock.kernels.operands import (
     Experts,
     Heads,
     KvPages,
+    LatentHeads,
     Matmul,
     MatmulInput,
     MatmulKernel,
@@ -29,6 +30,7 @@ from oarlock.kernels.reference import steps
 from oarlock.kernels.reference.attention import attend, rms_norm
 from oarlock.kernels.reference.delta_rule import delta_rule
 from oarlock.kernels.reference.experts import gated, mix_experts
+from oarlock.kernels.reference.latent import append_latent, attend_latent
 from oarlock.kernels.state import ADAPTER, ID, SLOT_INDEX, DeviceState, StepShape
 from oarlock.models.blocks.block import Activation
 from oarlock.weights.formats.codes import E4M3_MAX, to_e4m3
@@ -60,6 +62,9 @@ class ReferenceOps:
         """Likewise."""
 
     def reserve_delta_rule(self, heads: DeltaHeads) -> None:
+        """Likewise."""
+
+    def reserve_latent(self, heads: LatentHeads, context: int) -> None:
         """Likewise."""
 
     def reserve_experts(self, experts: Experts, hidden: int) -> None:
@@ -123,6 +128,14 @@ class ReferenceOps:
     ) -> Activations:
         delta_rule(self._state, inputs, heads, pieces, shape.purpose, out)
         return Activations(out)
+
+    def append_latent(self, compressed: Tensor, heads: LatentHeads, pages: KvPages, queries: Tensor | None) -> None:
+        append_latent(self._state, compressed, heads, pages, queries)
+
+    def attend_latent(
+        self, queries: Tensor, heads: LatentHeads, kv_b: Matmul, pages: KvPages, shape: StepShape, out: Tensor
+    ) -> None:
+        attend_latent(self._state, queries, heads, kv_b, pages, out)
 
     def _linear(self, given: MatmulInput, matmul: Matmul) -> Tensor:
         assert isinstance(given, Activations), "this back end defers no norm"

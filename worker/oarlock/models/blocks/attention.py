@@ -4,10 +4,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from oarlock.core.cache import CacheSpec, KvSpec
-from oarlock.core.errors import StartupError
 from oarlock.models.blocks.block import BlockSpec, Cost
 from oarlock.models.rope import RopeSpec
-from oarlock.models.sharding import HeadShard, Shard, head_elements
+from oarlock.models.sharding import HeadShard, Shard, check_heads, head_elements
 from oarlock.models.tensors import Linears, LinearSpec, Vectors, VectorSpec, fusable, norm_weight
 
 
@@ -83,8 +82,7 @@ class AttentionSpec(BlockSpec):
         return tuple(f"{self.module}.{name}" for name in names)
 
     def check_ranks(self, ranks: int) -> None:
-        if ranks > self.query_heads:
-            raise StartupError(f"--gpus {ranks} exceeds the model's {self.query_heads} query heads")
+        check_heads(self.query_heads, ranks)
 
     def cost(self, hidden: int) -> Cost:
         return super().cost(hidden)._replace(context_macs=self.query_heads * (self.key_dim + self.value_dim))

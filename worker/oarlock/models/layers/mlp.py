@@ -49,7 +49,7 @@ def _gate_up(context: RankContext, gate: Linear, up: Linear, order: Tensor) -> C
     """One gated matrix, if their formats allow."""
     if not can_fuse([gate, up]):
         return ColumnParallel(context, [Projection(context, [part], order) for part in (gate, up)])
-    return ColumnParallel(context, [Projection(context, [gate, up], gated_order(order, len(gate.rows)))])
+    return ColumnParallel(context, [Projection(context, [gate, up], gated_order(order, len(gate.rows)), gated=True)])
 
 
 def gated_order(order: Tensor, gate_rows: int) -> Tensor:

@@ -24,6 +24,7 @@ class Projection:
         parts: Sequence[Linear],
         row_order: Tensor | None = None,
         *,
+        gated: bool = False,
         sorted_input: bool = False,
         max_tokens: int | None = None,
         draft_format: DraftFormat = "int4",
@@ -31,7 +32,7 @@ class Projection:
         """`parts`, `row_order` and `sorted_input` are those of `fuse`."""
         settings = context.settings
         self._ops = context.ops
-        self._gated = row_order is not None and len(parts) > 1
+        self._gated = gated
         self._draft_format, self._exact = draft_format, any(part.exact for part in parts)
         self.role = "+".join(part.name.rpartition(".")[2] for part in parts)
 
