@@ -68,9 +68,13 @@ def test_a_producers_checkpoint_gives_its_expected_logits(name, target):
 @pytest.mark.parametrize("name", producer_models())
 def test_a_producers_checkpoint_is_served_with_its_expected_logits(name, ranks, serve_on, device):
     expected = producer_answers(name)
-    ids, want = expected["input_ids"].tolist(), expected["logits"].log_softmax(-1)
     with serve_on(producer_checkpoint(name), ranks) as client:
-        result = client.score(token_ids=[*ids, 0], logprobs=20)
+        check_served_logits(client, expected, device)
+
+
+def check_served_logits(client, expected, device):
+    ids, want = expected["input_ids"].tolist(), expected["logits"].log_softmax(-1)
+    result = client.score(token_ids=[*ids, 0], logprobs=20)
     listed = torch.tensor([[token, *top] for token, top in zip(result.token_ids[1:], result.top_logprobs, strict=True)])
     got = [[own, *top.values()] for own, top in zip(result.logprobs, result.top_logprobs, strict=True)]
     assert_close_to(got, want.gather(1, listed), exact=device == "cpu")

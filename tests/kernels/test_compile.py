@@ -30,6 +30,7 @@ MODELS = [
     ("gemma4-31b", {"layer_types": ["sliding_attention", "full_attention"]}, {"random_weights": "nvfp4"}),
     ("1b", {"dtype": "float16"}, {"random_weights": "bf16", "decode_weights": "fp8+int4"}),
     ("qwen3.5-27b", {"layer_types": ["linear_attention", "full_attention"]}, {"random_weights": "fp8-block"}),
+    ("8b", {"model_type": "deepseek_v3"}, {"random_weights": "fp8-block", "lora_folder": "."}),
     ("qwen3-4b", {}, {"random_weights": "affine8"}),
     ("qwen3-30b-a3b", {"num_experts": 16}, {"random_weights": "int4-act-order"}),
     ("gpt-oss-20b", {}, {"random_weights": "mxfp4"}),

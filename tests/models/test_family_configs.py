@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec, LayerInputSpec
 from oarlock.weights.sources.config import read_spec
-from tests.support.families import FAMILIES, FULL, SCALING_THRESHOLD, SLIDING, auto_model
+from tests.support.families import FAMILIES, FULL, MIXTURES, SCALING_THRESHOLD, SLIDING, auto_model
 from tests.weights.helpers import refused
 
 MODEL_TYPES = [
@@ -21,6 +21,16 @@ MODEL_TYPES = [
     "qwen3_5",
     "qwen3_5_text",
     "ministral3",
+    "qwen2_moe",
+    "qwen3_moe",
+    "qwen3_vl_moe",
+    "qwen3_next",
+    "qwen3_5_moe",
+    "mixtral",
+    "gpt_oss",
+    "glm4_moe_lite",
+    "deepseek_v3",
+    "minimax_m2",
     "phi3",
     "gemma3_text",
     "gemma3",
@@ -39,7 +49,9 @@ def transformers_config(values):
 
 
 @pytest.mark.parametrize(
-    "values", [*({"model_type": name} for name in MODEL_TYPES), *FAMILIES.values()], ids=[*MODEL_TYPES, *FAMILIES]
+    "values",
+    [*({"model_type": name} for name in MODEL_TYPES), *(FAMILIES | MIXTURES).values()],
+    ids=[*MODEL_TYPES, *FAMILIES, *MIXTURES],
 )
 def test_a_configuration_means_the_same_after_transformers_fills_it_in(tmp_path, values):
     """It writes out every default, and turns old keys into new ones."""
@@ -141,6 +153,16 @@ def test_gemma3_never_computes_in_float16(tmp_path):
         ("gemma3-multimodal", {"text_config": {"model_type": "llama"}}, "text_config: model_type 'llama'"),
         ("gemma4", {"enable_moe_block": True}, "needs num_experts"),
         ("gemma4-unified", {"enable_moe_block": True}, "mixture of experts"),
+        ("deepseek-v3", {"model_type": "deepseek_v32", "index_topk": 2048}, "a sparse indexer"),
+        ("deepseek-v3", {"scoring_func": "sqrtsoftplus"}, "scoring_func 'sqrtsoftplus'"),
+        ("deepseek-v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek-v3", {"n_group": 4}, "15 experts cannot form n_group 4"),
+        ("deepseek-v3", {"topk_group": 4}, "topk_group 4 exceeds"),
+        ("deepseek-v3", {"qk_rope_head_dim": 15}, "do not pair up"),
+        ("deepseek-v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("mixtral", {"num_experts_per_tok": 3}, "cannot take 3 experts out of 2"),
+        ("minimax-m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax-m2", {"shared_intermediate_size": 64}, "shared_intermediate_size"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 1}, "layer 2 no like layer"),
         ("gemma4", {"per_layer_config": {"3": {}}}, "'3', which is not a layer"),
@@ -151,4 +173,4 @@ def test_gemma3_never_computes_in_float16(tmp_path):
 )
 def test_what_a_family_cannot_do_is_named(tmp_path, family, changes, named):
     with refused(named):
-        spec_of(tmp_path, FAMILIES[family] | changes)
+        spec_of(tmp_path, (FAMILIES | MIXTURES)[family] | changes)

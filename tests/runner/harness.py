@@ -16,14 +16,15 @@ from oarlock.weights.sources.config import read_spec
 
 
 class LocalRank:
-    def __init__(self, folder, target=None, pages=64, **settings):
+    def __init__(self, folder, target=None, pages=64, collectives=None, **settings):
         """`target` says where the CUDA back end runs; without one, the reference does."""
         self.spec = read_spec(folder)
         self.speculates = "speculation" in settings or "draft" in settings  # Only tests of it pay for its timing.
         settings = Settings(model=str(folder), **{"max_streams": 8} | settings)
         device = target.device if target else torch.device("cpu")
         launcher = target and target.launcher(getattr(torch, self.spec.dtype))
-        self.decoder, draft = load_decoders(settings, folder, device, Collectives(Shard(), device, ""), launcher)
+        collectives = collectives or Collectives(Shard(), device, "")
+        self.decoder, draft = load_decoders(settings, folder, device, collectives, launcher)
         add_self_draft(self.decoder, spare=1 << 36)
         self.context = self.decoder.context
         layout = self.context.limits.layout  # `pages` are for each page table.

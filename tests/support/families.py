@@ -155,26 +155,136 @@ FAMILIES = {
 }
 
 
+_NARROW = {"hidden_size": 96, "intermediate_size": 80}
+_QWEN_EXPERTS = _NARROW | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_HYBRID_EXPERTS = _QWEN_EXPERTS | {
+    "layer_types": [LINEAR, FULL],
+    "head_dim": 64,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_DEEPSEEK_EXPERTS = _NARROW | {"n_routed_experts": 15, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+_LATENT = _DEEPSEEK_EXPERTS | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+}
+_YARN = {"rope_type": "yarn", "factor": 5.12} | _ORIGINAL
+
+# They stand apart since in 16 bits a close choice between experts can go either way, which needs other bounds.
+MIXTURES = {
+    "qwen2-moe": _model(
+        "qwen2_moe",
+        **_QWEN_EXPERTS | {"moe_intermediate_size": 37},
+        shared_expert_intermediate_size=74,
+        use_sliding_window=True,
+        sliding_window=20,
+    ),
+    # Wide enough for ranks to take slices.
+    "qwen3-moe": _model(
+        "qwen3_moe", **_QWEN_EXPERTS | {"moe_intermediate_size": 768}, num_hidden_layers=3, mlp_only_layers=[1]
+    ),
+    "qwen3-vl-moe": _multimodal(
+        "qwen3_vl_moe",
+        _QWEN_VISION | {"deepstack_visual_indexes": [0], "depth": 1},
+        **_QWEN_EXPERTS,
+        decoder_sparse_step=2,
+        rope_scaling={"rope_type": "default", "mrope_section": [4, 4, 4], "mrope_interleaved": True},
+    ),
+    "qwen3-next": _model("qwen3_next", **_HYBRID_EXPERTS, shared_expert_intermediate_size=56, norm_topk_prob=False),
+    "qwen3.5-moe": _model(
+        "qwen3_5_moe_text",
+        **_HYBRID_EXPERTS,
+        shared_expert_intermediate_size=40,
+        rope_parameters={"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+    ),
+    # It has fewer experts than three ranks, which must then slice them.
+    "mixtral": _model("mixtral", **_NARROW, num_local_experts=2, num_experts_per_tok=1, sliding_window=20),
+    "gpt-oss": _model(
+        "gpt_oss",
+        hidden_size=88,
+        intermediate_size=512,
+        head_dim=32,
+        num_local_experts=5,
+        num_experts_per_tok=2,
+        sliding_window=20,
+        swiglu_limit=1.5,
+        rope_parameters=_YARN | {"truncate": False},
+    ),
+    "gemma4-moe": _model(
+        "gemma4_text",
+        **_GEMMA4 | _NARROW,
+        layer_types=[SLIDING, FULL],
+        head_dim=32,
+        global_head_dim=64,
+        hidden_size_per_layer_input=16,
+        enable_moe_block=True,
+        num_experts=7,
+        top_k_experts=3,
+        moe_intermediate_size=48,
+    ),
+    "glm4-moe": _model(
+        "glm4_moe", **_DEEPSEEK_EXPERTS, head_dim=32, n_group=3, topk_group=2, attention_bias=True, use_qk_norm=True
+    ),
+    "glm4-moe-lite": _model("glm4_moe_lite", **_LATENT, mlp_layer_types=["sparse", "dense"], rope_interleave=False),
+    "deepseek-v2": _model(
+        "deepseek_v2",
+        **_LATENT | {"q_lora_rank": None},
+        topk_method="group_limited_greedy",
+        n_group=5,
+        topk_group=2,
+        routed_scaling_factor=4.0,
+        attention_bias=True,
+        rope_scaling=_YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    ),
+    "deepseek-v3": _model(
+        "deepseek_v3",
+        **_LATENT,
+        n_group=3,
+        topk_group=2,
+        first_k_dense_replace=1,
+        attention_bias=True,
+        rope_scaling=_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    ),
+    "kimi-k2.5": _multimodal(
+        "kimi_k25", {"patch_size": 2}, **_LATENT, model_type="kimi_k2", n_group=1, topk_group=1, first_k_dense_replace=0
+    )
+    | {"tie_word_embeddings": False, "projection_hidden_size": 16},
+    "minimax-m2": _model(
+        "minimax_m2", **_NARROW, head_dim=32, rotary_dim=16, num_local_experts=11, num_experts_per_tok=3
+    ),
+}
+
+
 def auto_model(name):
-    return AutoModelForImageTextToText if "vision_config" in FAMILIES[name] else AutoModelForCausalLM
+    return AutoModelForImageTextToText if "vision_config" in (FAMILIES | MIXTURES)[name] else AutoModelForCausalLM
 
 
 def write_family(name, folder, **overrides):
     """Saves the model in bfloat16, with no tokenizer, and returns what was saved as a float32 transformers model."""
-    config = AutoConfig.for_model(**copy.deepcopy(FAMILIES[name] | overrides))
+    config = AutoConfig.for_model(**copy.deepcopy((FAMILIES | MIXTURES)[name] | overrides))
     model = auto_model(name).from_config(config).requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
-    scalars = [(key, buffer) for key, buffer in model.named_buffers() if key.endswith("layer_scalar")]
+    scalars = [
+        (key, buffer) for key, buffer in model.named_buffers() if key.endswith(("layer_scalar", "correction_bias"))
+    ]
     for key, tensor in [*model.named_parameters(), *scalars]:
         tensor.normal_(*_distribution(config.model_type, key, tensor.shape), generator=generator)
     model.to(torch.bfloat16).save_pretrained(folder)
-    return auto_model(name).from_pretrained(folder, dtype=torch.float32)
+    return auto_model(name).from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def _distribution(model_type, key, shape):
     """A mean and deviation that give attention scores a deviation near 1, and logits near 2."""
     if len(shape) > 1:
         return 0, (2 if "embed_tokens." in key or "lm_head" in key else 1) / shape[-1] ** 0.5
+    if key.endswith("router.scale"):
+        return shape[0] ** 0.5, 1
     if key.endswith(("A_log", "dt_bias")):
         return -1.5, 1  # Memories of a few tokens to a few hundred.
     if key.endswith("linear_attn.norm.weight"):

@@ -116,6 +116,8 @@ def test_what_is_not_applied_is_refused_by_name(config):
         (pair() | {f"{Q}.lora_magnitude_vector": torch.ones(32)}, {}, "lora_magnitude_vector"),
         (pair() | pair("lm_head", 100), {}, "lm_head"),
         (pair("model.layers.2.self_attn.q_proj"), {}, "layers.2"),
+        (pair() | pair("model.layers.0.mlp.experts.3.up_proj"), {}, "experts.3.up_proj.lora_A.weight adapts a routed"),
+        (pair(), {"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters, which adapts routed experts"),
         ({}, {}, "none of"),
         (pair(), {"rank_pattern": {"(": 4}}, "'(' is not valid"),
     ],
@@ -123,6 +125,16 @@ def test_what_is_not_applied_is_refused_by_name(config):
 def test_tensors_that_do_not_fit_are_refused(tensors, config, words):
     with pytest.raises(CheckpointError, match=re.escape(words)):
         read(tensors, **config)
+
+
+@pytest.mark.parametrize(("half", "value"), [("A", 1e5), ("B", 1e5), ("B", 4e4)])
+def test_values_that_overflow_the_models_dtype_are_refused(half, value):
+    """The last does so only once it is scaled."""
+    tensors, name = pair(), f"{Q}.lora_{half}.weight"
+    tensors[name][3, 3] = value
+    assert Q in read(tensors)
+    with pytest.raises(CheckpointError, match=f"{name} has values that are not finite in the model's float16"):
+        read(tensors, replace(SPEC, dtype="float16"))
 
 
 @pytest.mark.parametrize("length", [0, 5, 100, -1])

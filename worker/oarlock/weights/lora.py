@@ -15,10 +15,11 @@ from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Count
 from oarlock.models.fields import parse, unsupported
 from oarlock.models.names import is_unused, module_names, projection_shapes, stored_module
-from oarlock.models.spec import ModelSpec
+from oarlock.models.spec import DType, ModelSpec
 from oarlock.weights.formats.lora import Adapter, LoraWeight
 
 _PREFIX = "base_model.model."
+_ROUTED_EXPERT = re.compile(r"\.(experts|switch_mlp)\.")
 # These describe training, or which modules have tensors, which the weights themselves show.
 _WITHOUT_EFFECT = {
     "auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config", "exclude_modules",
@@ -55,6 +56,10 @@ def read_adapter(config: Mapping[str, Any], weights: bytes, spec: ModelSpec, max
     """Takes the contents of ADAPTER_CONFIG and ADAPTER_WEIGHTS."""
     scaling, tensors = _read_config(config), _read_tensors(weights)
     modules, unread = module_names(tensors), set(tensors)
+    if routed := [name for name in tensors if _ROUTED_EXPERT.search(name) and not is_unused(spec, name)]:
+        raise _tensor_error(
+            min(routed), "adapts a routed expert; only attention, MLPs and shared experts take adapters"
+        )
     adapter = {}
     for name, outputs, inputs in projection_shapes(spec):
         if (stored := stored_module(spec, name, modules.__contains__)) is None:
@@ -63,8 +68,8 @@ def read_adapter(config: Mapping[str, Any], weights: bytes, spec: ModelSpec, max
         if rank > max_rank:
             raise CheckpointError(f"{stored.name} has rank {rank}, over --max-lora-rank {max_rank}")
         first, second = (f"{stored.name}.lora_{half}.weight" for half in "AB")
-        lora_a = _scaled(tensors, first, (rank, inputs), 1.0)
-        lora_b = _scaled(tensors, second, (stored.fused_rows or outputs, rank), scale)
+        lora_a = _scaled(tensors, first, (rank, inputs), 1.0, spec.dtype)
+        lora_b = _scaled(tensors, second, (stored.fused_rows or outputs, rank), scale, spec.dtype)
         adapter[name] = LoraWeight(lora_a, lora_b[stored.first_row : stored.first_row + outputs])
         unread -= {first, second}
     if foreign := [name for name in unread if not is_unused(spec, name)]:
@@ -79,6 +84,8 @@ def _read_config(values: Mapping[str, Any]) -> _Config:
         if key in _SUPPORTED_VALUES:
             if value not in _SUPPORTED_VALUES[key]:
                 raise unsupported(ADAPTER_CONFIG, key, value, _SUPPORTED_VALUES[key])
+        elif value and key == "target_parameters":
+            raise CheckpointError(f"{ADAPTER_CONFIG}: {key}, which adapts routed experts, is not supported")
         elif value and key not in _WITHOUT_EFFECT and key not in _Config.__struct_fields__:
             raise CheckpointError(f"{ADAPTER_CONFIG}: {key} is not supported")
     return parse(values, _Config, ADAPTER_CONFIG)
@@ -102,7 +109,7 @@ def _by_pattern(patterns: Mapping[str, T], module: str, default: T) -> T:
     return default
 
 
-def _scaled(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, int], scale: float) -> Tensor:
+def _scaled(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, int], scale: float, dtype: DType) -> Tensor:
     if (tensor := tensors.get(name)) is None:
         raise _tensor_error(name, "is missing")
     if tensor.dtype not in _FLOATS:
@@ -110,8 +117,9 @@ def _scaled(tensors: Mapping[str, Tensor], name: str, shape: tuple[int, int], sc
     if tensor.shape != shape:
         raise _tensor_error(name, f"has shape {list(tensor.shape)}, expected {list(shape)}")
     scaled = tensor.float() * scale
-    if not scaled.isfinite().all():
-        raise _tensor_error(name, "has values that are not finite")
+    # Large steps multiply every adapter's weights by zero for the other requests, which an infinity would turn to NaN.
+    if not scaled.to(getattr(torch, dtype)).isfinite().all():
+        raise _tensor_error(name, f"has values that are not finite in the model's {dtype}, once scaled")
     return scaled
 
 

@@ -7,7 +7,13 @@ from oarlock.models.families.family import LayerCount
 
 class DeepseekV3(Deepseek):
     model_types = ("deepseek_v3", "kimi_k2")
-    architectures = ("DeepseekV3ForCausalLM", "KimiK2ForCausalLM")
+    wrapper_types = ("kimi_k25",)
+    architectures = (
+        "DeepseekV3ForCausalLM",
+        "KimiK2ForCausalLM",
+        "KimiK25ForConditionalGeneration",
+        "Kimi_K25ForConditionalGeneration",
+    )
 
     vocab_size: Count = 129280
     hidden_size: Count = 7168

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from oarlock.core.settings import Count
 from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.experts import ExpertsSpec
 from oarlock.models.families.family import Natural
 from oarlock.models.families.qwen_moe import QwenMoe
 
@@ -30,3 +31,20 @@ class Qwen3Moe(_Qwen3Moe):
     moe_intermediate_size: Count = 768
     num_experts: Natural = 128
     num_experts_per_tok: Count = 8
+
+
+class Qwen3VlMoe(_Qwen3Moe):
+    model_types = ("qwen3_vl_moe_text",)
+    wrapper_types = ("qwen3_vl_moe",)
+    architectures = ("Qwen3VLMoeForConditionalGeneration",)
+
+    max_position_embeddings: Count = 128000
+    rope_theta: float | None = 5e5
+
+    def experts(self, index: int, where: str) -> ExpertsSpec | None:
+        """transformers renormalizes, whatever norm_topk_prob says."""
+        own = super().experts(index, where)
+        return own and replace(own, router=replace(own.router, renormalize=True))
+
+    def window(self) -> None:
+        return None

@@ -20,9 +20,11 @@ from oarlock.weights.sources.shards import has_weights, open_tensors
 
 _DTYPES: dict[str, DType | None] = {"bfloat16": "bfloat16", "float16": "float16", "float32": None}
 _GENERATORS = ("ForConditionalGeneration", "ForCausalLM")  # Other wrappers classify or embed.
+_INDEXER = {"index_topk": "a sparse indexer"}
 # Each is refused, unless the family has a field for it.
 _FEATURES = {
     "enable_moe_block": "a mixture of experts",
+    **_INDEXER,
     "rope_interleaved": "interleaved RoPE",
     "rope_traditional": "interleaved RoPE",
     "sliding_window": "a sliding window in this family",
@@ -78,6 +80,7 @@ def read_config(folder: Path, undeclared_dtype: DType = "bfloat16") -> ModelSpec
         raise CheckpointError(f"{folder} holds an adapter, not a model")
     values, where = read_json(path), str(path)
     header = parse(values, _Header, where)
+    refuse_features(values, _INDEXER, where)  # A plainer reason than its model_type.
     family, dtype = _family(header, where), _dtype(header, where)
     read_quantization(folder)  # Refuses an unknown method.
     if header.model_type not in family.model_types:

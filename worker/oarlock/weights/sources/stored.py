@@ -19,7 +19,6 @@ from oarlock.weights.sources.stored_experts import StoredExperts
 from oarlock.weights.sources.tensors import FLOATS, Tensors
 
 _LAYERS = "model.layers"
-_RENAMED = (".block_sparse_moe", ".mlp")  # As transformers 5 can save it.
 _KV_SCALES = (
     "{0}_scale",
     "attn.{0}_scale",
@@ -28,6 +27,7 @@ _KV_SCALES = (
     "kv_scale",
     "{0}_proj.output_scale",
 )
+_RENAMED = {".block_sparse_moe": ".mlp", _LAYERS: "model.blocks"}  # As transformers 5 can save Mixtral, and Kimi K2.5.
 
 
 class StoredSource:
@@ -103,7 +103,7 @@ class StoredSource:
 
     def _find(self, *names: str) -> StoredModule:
         """The first that is stored. Failing that, the first name as it is, for an error to quote."""
-        names += tuple(name.replace(*_RENAMED) for name in names if _RENAMED[0] in name)
+        names += tuple(name.replace(old, new) for name in names for old, new in _RENAMED.items() if old in name)
         found = (stored_module(self._spec, name, self._modules.__contains__) for name in names)
         return next(filter(None, found), StoredModule(names[0]))
 

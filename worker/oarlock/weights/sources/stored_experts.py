@@ -14,7 +14,7 @@ from oarlock.weights.sources.tensors import FLOATS, Tensors
 
 # A layer's index, the module of its experts, one expert's index unless they are stacked, a projection, and a tensor.
 _EXPERT_TENSOR = re.compile(
-    r".*?layers\.(\d+)\.(?:\w+\.)?(?:experts(?:\.switch_glu)?|switch_mlp)\.(?:(\d+)\.)?"
+    r".*?(?:layers|blocks)\.(\d+)\.(?:\w+\.)?(?:experts(?:\.switch_glu)?|switch_mlp)\.(?:(\d+)\.)?"
     r"(gate_up_proj|gate_proj|up_proj|down_proj|w[123])(?:[._](.+))?"
 )
 _PROJECTIONS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}

@@ -71,7 +71,13 @@ class AbsorbedAttention:
 
     def _project(self, x: Tensor, heads: LatentHeads, kv_b: Matmul, defines: dict[str, int], out: Tensor) -> None:
         launcher, gpu, (matrix, _, lora), tokens = self._launcher, self._launcher.gpu, kv_b, len(out)
-        shared = {"work": self._work.argument, "x": x, "x_stride": x.stride(0), "out": out, "heads": heads.count}
+        shared: dict[str, Any] = {
+            "work": self._work.argument,
+            "x": x,
+            "x_stride": x.stride(0),
+            "out": out,
+            "heads": heads.count,
+        }
         groups = min(ceil_div(tokens, 32), ceil_div(gpu.sms, 2 * heads.count))
         launcher.launch(
             "project_heads",
