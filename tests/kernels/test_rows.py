@@ -30,6 +30,25 @@ def test_add_norm_matches_reference(target, tokens, hidden):
         rig.assert_close(ours, residual)
 
 
+@pytest.mark.parametrize(("tokens", "hidden"), [(3, 72), (40, 4200)])
+@pytest.mark.covers("add_norm", tokens=3)
+def test_add_norm_takes_stacks_of_branches_and_of_gains(target, tokens, hidden):
+    rig = Rig(target)
+    residual, gains = rig.random(tokens, hidden), rig.random(6, hidden)
+    branches = rig.random(2, tokens, hidden) * torch.tensor([0.25, 16])[:, None, None]
+
+    def run(ops, residual, branches, gains, out):
+        update = ResidualUpdate(branches, make_norm(gains[0], 0.1), 0.7, branch_norm=make_norm(gains[1:3], 0.1))
+        return ops.add_norm(residual, update, make_norm(gains[3:], 0.1), out).values
+
+    got = run(
+        rig.cuda.ops, rig.ours(residual), rig.ours(branches), gains.to(rig.device), rig.poisoned(3, tokens, hidden)
+    )
+    rig.assert_close(
+        got, run(rig.reference.ops, residual, branches, gains, torch.empty(3, tokens, hidden)), roundings=3
+    )
+
+
 @pytest.mark.covers("gather_rows")
 def test_gather_rows_gives_zeros_for_a_negative_index(target):
     rig = Rig(target)

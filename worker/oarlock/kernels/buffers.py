@@ -22,7 +22,6 @@ class Region(Enum):
     LAYER_INPUTS = auto()
     INPUT = auto()  # A matmul's input, reordered or rounded to FP8.
     LORA_MIDDLE = auto()  # The middle of the adapters' two matmuls.
-    BRANCHES = auto()  # Of a block whose parts have norms of their own.
     ROUTER = auto()  # The experts' logits.
     ROUTES = auto()  # Which tokens each expert takes, and with what weights.
     EXPERT_MIDDLE = auto()  # The experts' intermediates.

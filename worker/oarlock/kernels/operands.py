@@ -95,7 +95,7 @@ class Matmul(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    gain: Tensor  # float32
+    gain: Tensor  # float32 [width]. For add_norm, [n, width] stacks n norms, and their values are [n, tokens, width].
     eps: float
     peak: float  # The largest magnitude in `gain`.
     inverse_perm: Tensor | None = None  # That of the one matrix that reads the result.
@@ -109,6 +109,7 @@ class ResidualUpdate(NamedTuple):
     scale: float = 1.0
     exchanged: bool = False  # The delta comes from an all-reduce, and not straight from a kernel.
     partial: bool = False  # It is this rank's part, still to be summed over the ranks.
+    branch_norm: Norm | None = None  # The delta is a stack, which stands for the sum of its norms.
 
 
 class Activations(NamedTuple):

@@ -105,13 +105,13 @@ class CudaOps:
 
     def add_norm(self, residual: Tensor, update: ResidualUpdate | None, norm: Norm | None, out: Tensor) -> Activations:
         tokens, hidden = residual.shape
-        delta, delta_norm, scale, exchanged, partial = update or (None, None, 1.0, False, False)
+        delta, delta_norm, scale, exchanged, partial, branch_norm = update or (None, None, 1.0, False, False, None)
         peers = self._peers if partial else None
         if exchanged:
             self._launcher.end_chain()
         # Scattered writes are slow in bulk.
         inverse_perm = norm.inverse_perm if norm and tokens <= SMALL_GEMM_TOKENS else None
-        partials = delta if delta is not None and delta.ndim == 3 else None  # A matmul's partial sums.
+        partials = delta if delta is not None and delta.ndim == 3 and not branch_norm else None  # A matmul's.
         self._launcher.launch_small(
             "add_norm",
             tokens,
@@ -120,6 +120,8 @@ class CudaOps:
             {
                 "VEC8S": ceil_div(hidden, 512 * VEC8),
                 "RANKS": len(peers.inboxes) if peers else 1,
+                "BRANCHES": len(branch_norm.gain) if branch_norm else 1,
+                "GAINS": norm.gain.numel() // hidden if norm else 1,
                 "NORMS_DELTA": int(delta_norm is not None),
             },
             peers=peers and peers.argument,
@@ -127,12 +129,14 @@ class CudaOps:
             delta=delta if partials is None else None,
             partials=partials,
             splits=0 if partials is None else len(partials),
+            branch_gains=branch_norm and branch_norm.gain,
             delta_gain=delta_norm and delta_norm.gain,
             gain=norm and norm.gain,
             inverse_perm=inverse_perm,
             out=out,
             tokens=tokens,
             hidden=hidden,
+            branch_eps=branch_norm and branch_norm.eps,
             delta_eps=delta_norm and delta_norm.eps,
             eps=norm and norm.eps,
             residual_scale=scale,

@@ -83,9 +83,10 @@ class ReferenceOps:
 
     def add_norm(self, residual: Tensor, update: ResidualUpdate | None, norm: Norm | None, out: Tensor) -> Activations:
         if update:
-            residual += rms_norm(update.delta, update.norm.gain, update.norm.eps) if update.norm else update.delta
+            delta = _normed(update.delta, update.branch_norm).sum(0) if update.branch_norm else update.delta
+            residual += _normed(delta, update.norm) if update.norm else delta
             residual *= update.scale
-        return Activations(out.copy_(rms_norm(residual, norm.gain, norm.eps)) if norm else residual)
+        return Activations(out.copy_(_normed(residual, norm)) if norm else residual)
 
     def matmul(self, x: MatmulInput, matmul: Matmul, out: Tensor) -> None:
         out.copy_(self._linear(x, matmul))
@@ -148,6 +149,10 @@ class ReferenceOps:
                 ours = self._state.tokens[: len(x), ADAPTER] == adapter
                 y[ours] += x[ours] @ lora.lora_a[adapter, :rank].T @ lora.lora_b[:, adapter, :rank].T
         return y
+
+
+def _normed(x: Tensor, norm: Norm) -> Tensor:
+    return rms_norm(x, None, norm.eps) * norm.gain.unsqueeze(-2)
 
 
 def _rounded(x: Tensor, activations: Fp8Activations) -> Tensor:

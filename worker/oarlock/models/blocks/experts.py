@@ -98,10 +98,8 @@ class ExpertsSpec(BlockSpec):
 class NormedExpertsSpec(ExpertsSpec):
     """Gemma 4's: the shared MLP, the router and the routed experts each have a norm of their own before them.
 
-    `norm` is the shared MLP's. Both outputs are normed before they are added, so the block sums over the ranks itself.
+    `norm` is the shared MLP's. Both outputs are normed before they are added.
     """
-
-    replicated = True
 
     router_gain: str  # The tensor. The root of the hidden size divides it.
     routed_norm: str

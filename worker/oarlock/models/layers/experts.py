@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oarlock.core.arithmetic import round_up
 from oarlock.kernels.buffers import Region
-from oarlock.kernels.operands import VEC8, ExpertCall, MatmulInput, ResidualUpdate
+from oarlock.kernels.operands import VEC8, Activations, ExpertCall, MatmulInput
 from oarlock.kernels.state import StepShape
 from oarlock.models.blocks.experts import ExpertsSpec, NormedExpertsSpec
 from oarlock.models.layers.expert_weights import load_experts
@@ -15,7 +15,7 @@ from oarlock.models.layers.linear import can_fuse
 from oarlock.models.layers.loader import Loader, make_norm
 from oarlock.models.layers.mlp import Mlp
 from oarlock.models.layers.projection import Projection
-from oarlock.models.layers.residual import InputNorm
+from oarlock.models.layers.residual import Branches, InputNorm, plain_values
 
 
 class Router:
@@ -67,24 +67,20 @@ class NormedExperts:
         self._context, self._hidden = loader.context, loader.model.hidden
         self._router, self._shared = Router(loader), Mlp(spec.shared, loader)
         self.experts = load_experts(spec, loader, with_shared=False)
-        self.norm = self._shared.norm
         self.projections = [*self._router.projections, *self._shared.projections]
-        self._router_norm = make_norm(loader.vector("router_gain").float() / self._hidden**0.5, loader.model.norm_eps)
-        self._routed_norm = loader.norm("routed_norm")
-        self._post_norms = loader.norm("shared_post_norm"), loader.norm("routed_post_norm")
-        loader.context.reserve(Region.BRANCHES, 3 * self._hidden)
+        router_gain, eps = loader.vector("router_gain").float() / self._hidden**0.5, loader.model.norm_eps
+        # The three norms of the residual differ only in their gains, so one kernel makes them all.
+        gains = [loader.norm("norm").gain, loader.norm("routed_norm").gain, router_gain]
+        self.norm = InputNorm(make_norm(torch.stack(gains), eps))
+        gains = [loader.norm(role).gain for role in ("shared_post_norm", "routed_post_norm")]
+        self._post_norms = make_norm(torch.stack(gains), eps)
+        loader.context.reserve(Region.NORMED, 3 * self._hidden)
+        loader.context.reserve(Region.DELTA, 2 * self._hidden)
 
-    def __call__(self, x: MatmulInput, step: StepShape) -> Tensor:
-        context, ops, shape = self._context, self._context.ops, (step.tokens, self._hidden)
-        residual, branches = context.scratch(Region.RESIDUAL, *shape), context.scratch(Region.BRANCHES, 3, *shape)
-        shared, routed, normed = branches.unbind()
-        ops.matmul(*self._shared(x, step), shared)
-        routed_input = ops.add_norm(residual, None, self._routed_norm, normed)
-        logits, _ = self._router(ops.add_norm(residual, None, self._router_norm, routed), step)
-        ops.experts(ExpertCall(routed_input, logits, self.experts), routed)
-        context.collectives.all_reduce(branches[:2])
-        ops.add_norm(shared, None, self._post_norms[0], normed)
-        ops.add_norm(
-            normed, ResidualUpdate(routed, self._post_norms[1], exchanged=context.shard.ranks > 1), None, normed
-        )
-        return normed
+    def __call__(self, x: MatmulInput, step: StepShape) -> Branches:
+        ops, branches = self._context.ops, self._context.scratch(Region.DELTA, 2, step.tokens, self._hidden)
+        for_shared, for_experts, for_router = map(Activations, plain_values(x))
+        ops.matmul(*self._shared(for_shared, step), branches[0])
+        logits, _ = self._router(for_router, step)
+        ops.experts(ExpertCall(for_experts, logits, self.experts), branches[1])
+        return Branches(branches, self._post_norms)

@@ -31,8 +31,15 @@ class PendingMatmul(NamedTuple):
     matmul: Matmul
 
 
+class Branches(NamedTuple):
+    """Outputs that are each summed over the ranks and normed, and then added."""
+
+    values: Tensor  # [branches, tokens, hidden]
+    norm: Norm
+
+
 # This rank's term of the sum over ranks. A tensor is [tokens, hidden].
-BlockOutput = PendingMatmul | ExpertCall | Tensor
+BlockOutput = PendingMatmul | ExpertCall | Branches | Tensor
 
 
 def plain_values(x: MatmulInput) -> Tensor:
@@ -53,7 +60,11 @@ class ReduceAddNorm:
     def __call__(self, output: BlockOutput, residual: Tensor, step: StepShape) -> MatmulInput:
         """Updates the residual, and returns the next block's input."""
         context, ops = self._context, self._context.ops
-        normed = context.scratch(Region.NORMED, *residual.shape)
+        normed = context.scratch(Region.NORMED, *(self._norm.gain.shape[:-1] if self._norm else ()), *residual.shape)
+        if isinstance(output, Branches):
+            context.collectives.all_reduce(output.values)
+            update = ResidualUpdate(output.values, *self._post_norm, exchanged=self._reduced, branch_norm=output.norm)
+            return ops.add_norm(residual, update, self._norm, normed)
         if isinstance(output, Tensor):
             delta = output
         elif self._fusable and self._norm:
