@@ -41,13 +41,13 @@ __device__ void convolve_part(const Args& args, const Chunk& chunk, int head, in
                                                           : Sequence{nullptr, nullptr, chunk.slot, head, key_head, first_token, start};
   const bool live = 4 * lane_id() < part_width(part);
   const Element* own = sequence.new_input(rule, chunk.first_position + first, channel);
-  const int64_t stride = part == 0 ? rule.query_stride : part == 1 ? rule.key_stride : rule.value_stride;
+  const int64_t stride = part_stride(rule, part);
   Elements<4> taps[TAPS] = {}, inputs[WINDOW + WARP_TOKENS] = {};
 #pragma unroll
   for (int i = -WINDOW; i < WARP_TOKENS; i++) {
     const int position = chunk.first_position + first + i;
     if (live && first + i < chunk.count && position >= 0)
-      inputs[WINDOW + i] = Elements<4>::load(i >= 0 || position >= start ? own + i * stride : sequence.input(rule, position, channel));
+      inputs[WINDOW + i] = Elements<4>::load(i >= 0 || position >= start ? own + i * stride : sequence.old_inputs(position) + channel);
   }
 #pragma unroll
   for (int tap = 0; tap < TAPS; tap++)

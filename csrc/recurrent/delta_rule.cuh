@@ -77,6 +77,7 @@ __device__ inline int key_head_of(const DeltaRule& rule, int head) { return (hea
 
 // A head's channels are in three parts: its query, key and value.
 __device__ inline int part_width(int part) { return part < 2 ? KEY_DIM : VALUE_DIM; }
+__device__ inline int part_stride(const DeltaRule& rule, int part) { return part == 0 ? rule.query_stride : part == 1 ? rule.key_stride : rule.value_stride; }
 
 // One head of one segment, with what it kept from earlier steps.
 struct Sequence {
@@ -102,25 +103,26 @@ struct Sequence {
     return rule.values + token * rule.value_stride + head * VALUE_DIM + channel - 2 * KEY_DIM;
   }
 
-  // At most WINDOW before the checkpoint. One before position 0 stands for zeros, and must not be read.
-  __device__ const Element* input(const DeltaRule& rule, int position, int channel) const {
-    if (position >= start) return new_input(rule, position, channel);
-    return (position < checkpoint ? window->inputs[position - checkpoint + WINDOW] : ring->tokens[position % RING_TOKENS].inputs) + channel;
+  // At most WINDOW before the checkpoint, and not before position 0.
+  __device__ const Element* old_inputs(int position) const {
+    return position < checkpoint ? window->inputs[position - checkpoint + WINDOW] : ring->tokens[uint32_t(position) % RING_TOKENS].inputs;
   }
 
   // The whole block writes the window of a checkpoint or a snapshot.
   __device__ void save_window(const DeltaRule& rule, int position, void* to) const {
-    for (int i = 8 * threadIdx.x; i < WINDOW * CHANNELS; i += 8 * blockDim.x)
-      Elements<8>::load(input(rule, position - WINDOW + i / CHANNELS, i % CHANNELS)).store(static_cast<Element*>(to) + i);
+    for (int i = 8 * threadIdx.x; i < WINDOW * CHANNELS; i += 8 * blockDim.x) {
+      const int from = position - WINDOW + i / CHANNELS, channel = i % CHANNELS;
+      Elements<8>::load(from < start ? old_inputs(from) + channel : new_input(rule, from, channel)).store(static_cast<Element*>(to) + i);
+    }
   }
 
   // The whole block starts to copy so many.
   __device__ void request_updates(Update* to, int position, int count) const {
     constexpr int VEC8S = sizeof(Update) / 16;
-    for (int i = threadIdx.x; i < count * VEC8S; i += blockDim.x) {
-      const Update* from = &ring->tokens[uint32_t(position + i / VEC8S) % RING_TOKENS].update;
-      copy_16(reinterpret_cast<uint4*>(to) + i, reinterpret_cast<const uint4*>(from) + i % VEC8S, true);
-    }
+    const auto* tokens = ring->tokens;
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < count * VEC8S; i += blockDim.x)
+      copy_16(reinterpret_cast<uint4*>(to) + i, reinterpret_cast<const uint4*>(&tokens[(position + i / VEC8S) % RING_TOKENS].update) + i % VEC8S, true);
   }
 };
 

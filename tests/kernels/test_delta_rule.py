@@ -25,7 +25,7 @@ class Geometry(NamedTuple):
 GEOMETRIES = {
     "usual": Geometry(DeltaNetSpec(1, 2, 128, 128, 4)),
     "uneven-shard": Geometry(DeltaNetSpec(3, 9, 64, 64, 4), Shard(1, 2)),
-    "wide-values": Geometry(DeltaNetSpec(2, 2, 64, 128, 8), dtype=torch.float16),
+    "wide-values": Geometry(DeltaNetSpec(2, 2, 64, 128, 5), dtype=torch.float16),
     "large-group": Geometry(DeltaNetSpec(1, 5, 128, 64, 2)),
 }
 
@@ -135,9 +135,9 @@ def run_chunks_and_snapshots(layer):
     layer.restore(1, 2, 64, snapshot=True)
     layer.step((2, 64, 33), (0, 99, 1), (1, 101, 1))
     layer.restore(0, 2, 64, snapshot=True)
-    layer.step((2, 64, 2), (1, 102, 12))
+    layer.step((2, 64, 17), (1, 102, 12), tokens=32)
     layer.restore(1, 0, checkpoint_of(114), snapshot=False)
-    layer.step((0, 112, 1), (2, 66, 1))
+    layer.step((0, 112, 1), (2, 81, 1))
     layer.state.origins[0] = 0
     layer.step((0, 0, 1))  # A new request in a slot that was used.
     layer.step((0, 1, 33))

@@ -14,7 +14,7 @@ from oarlock.kernels.limits import CHAIN_TOKENS
 from oarlock.kernels.operands import Activations, DeltaHeads, DeltaInputs, StatePieces, state_argument
 from oarlock.kernels.state import DeviceState, StepShape
 
-HEAD_DIM_UNIT, MAX_HEAD_DIM, MAX_TAPS = 64, 128, 8
+HEAD_DIM_UNIT, MAX_HEAD_DIM, MAX_TAPS = 64, 128, 5
 _CHUNK_TOKENS = constant("DELTA_CHUNK_TOKENS")
 TUNING = {"PREFETCH": 0, "USE_WGMMA": 0}
 
