@@ -40,7 +40,7 @@ def run_plan(*arguments):
 
 
 def tables(output):
-    """The kernels and the memory, each a list of rows by column name."""
+    """The kernels, the memory and the streams, each a list of rows by column name."""
     for text in output.split("\n\n"):
         _, names, *rows = (re.split(" {2,}", line) for line in text.splitlines())
         yield [dict(zip(names, row, strict=True)) for row in rows]
@@ -113,7 +113,7 @@ def test_a_configuration_alone_is_planned_with_no_gpu(llama_8b, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     finished = oarlock("plan", llama_8b, "--gpus=2")
     assert finished.returncode == 0, finished.stderr
-    kernels, memory = tables(finished.stdout)
+    kernels, memory, _ = tables(finished.stdout)
     assert sorted(int(row["count"]) for row in kernels) == [1, 32, 32, 32, 32]
     assert {row["decode"] for row in kernels} == {
         "small_gemm to 32, gemm to 128, cuBLAS to 256",
@@ -127,11 +127,18 @@ def test_a_configuration_alone_is_planned_with_no_gpu(llama_8b, monkeypatch):
         assert float(row["total"]) == pytest.approx(sum(parts), abs=0.025)
 
 
+def test_four_long_streams_of_gemma_3_27b_fit_since_its_windows_hold_little(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["gemma3-27b"]))
+    assert run_plan(tmp_path, "--random-weights=int4") == 0
+    *_, [streams] = tables(capsys.readouterr().out)
+    assert int(streams["100000"]) >= 4
+
+
 def test_declared_int4_is_planned_packed(llama_8b, capsys):
     with edited_json(llama_8b / "config.json") as config:
         config["quantization_config"] = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
     assert run_plan(llama_8b) == 0
-    kernels, [memory] = tables(capsys.readouterr().out)
+    kernels, [memory], _ = tables(capsys.readouterr().out)
     packed = [row for row in kernels if "g128" in row["weight"]]
     assert [row["prefill"] for row in packed] == ["small_gemm to 32, gemm to 2048"] * 4
     weights = PROJECTIONS * (1 / 2 + 2 / 128) + VOCABULARY * 2

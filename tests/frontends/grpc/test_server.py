@@ -45,6 +45,7 @@ def test_model_info_and_reflection(drive):
             weight_bytes=11,
             bytes_before_kv=22,
             step_bytes=33,
+            pages=32,
         )
         reflected = ProtoReflectionDescriptorDatabase(channel)
         assert {"oarlock.v1.Generation", "grpc.health.v1.Health"} <= set(reflected.get_services())

@@ -95,6 +95,9 @@ SHAPES = {
     "qwen3.5-9b": _qwen3_5(4096, 12288, 32, 16, 32),
     "qwen3.5-27b": _qwen3_5(5120, 17408, 64, 24, 48),
     "gemma3-12b": _gemma("gemma3_text", 3840, 48, 16, rope_scaling={"rope_type": "linear", "factor": 8.0}),
+    "gemma3-27b": _gemma(
+        "gemma3_text", 5376, 62, 32, head_dim=128, rope_scaling={"rope_type": "linear", "factor": 8.0}
+    ),
     "gemma4-31b": _gemma(
         "gemma4_text",
         5376,

@@ -8,7 +8,7 @@ from dataclasses import astuple
 from pathlib import Path
 
 from oarlock.cli.flags import add_settings, read_settings
-from oarlock.engine.preview import choices, memory_needs
+from oarlock.engine.preview import H100_BYTES, choices, memory_needs, stream_counts
 from oarlock.launch.rehearsal import rehearse
 
 
@@ -32,6 +32,10 @@ def run(args: argparse.Namespace) -> int:
         sizes, kv = memory_needs(*models).values(), 1000 * models[0].kv_cache.token_bytes
         rows.append((rank, *(f"{size / 1e9:.2f}" for size in (*sizes, sum(sizes), kv))))
     _print_table(rows)
+    spare = int(H100_BYTES * settings.gpu_memory_fraction) - max(sum(memory_needs(*each).values()) for each in ranks)
+    if streams := stream_counts(ranks[0][0], spare):
+        print("\nStreams that the KV pool holds at once, up to the longest context that fits:")
+        _print_table([("context", *streams), ("streams", *streams.values())])
     return 0
 
 

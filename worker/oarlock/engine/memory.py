@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from oarlock.core.errors import StartupError
 from oarlock.core.layout import lay_out
 from oarlock.core.plan import PAGE_TOKENS, StepLimits
 from oarlock.core.settings import Settings
@@ -22,6 +23,8 @@ def step_limits(settings: Settings, specs: Sequence[ModelSpec], itemsize: int) -
     tokens = max(settings.step_tokens, settings.max_streams)
     logits = max(settings.max_streams, min(tokens, _SCORED_TOKENS))
     max_context, itemsize = settings.max_context or specs[0].max_context, 1 if settings.fp8_kv else itemsize
+    if (settings.max_streams + 1) * (max_context + PAGE_TOKENS) >= 2**31:  # Kernels count positions through all slots.
+        raise StartupError(f"--max-streams {settings.max_streams} is too many for --max-context {max_context}")
     shards = [Shard(rank, settings.gpus) for rank in range(settings.gpus)]
     caches = [[cache for spec in specs for cache in spec.caches(shard, itemsize).values()] for shard in shards]
     return StepLimits(settings.max_streams, tokens, logits, max_context, lay_out(caches, max_context))

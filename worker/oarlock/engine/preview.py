@@ -9,7 +9,7 @@ import torch
 from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
 from oarlock.engine.loading import add_self_draft, load_decoders
-from oarlock.engine.memory import GPU_RESERVE_BYTES
+from oarlock.engine.memory import GPU_RESERVE_BYTES, longest_context, pool_pages
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import Matrix
 from oarlock.kernels.state import StepShape
@@ -18,7 +18,8 @@ from oarlock.models.layers.projection import Projection
 from oarlock.models.sharding import Shard
 from oarlock.runner.batch import step_shapes
 
-_H100_BYTES = 85 * 10**9
+H100_BYTES = 85 * 10**9
+_CONTEXTS = 1000, 10_000, 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +40,7 @@ def empty_decoders(
     decoder, draft = load_decoders(
         settings, folder, device, Collectives(Shard(rank, settings.gpus), device, ""), launcher
     )
-    add_self_draft(decoder, int(_H100_BYTES * settings.gpu_memory_fraction) - sum(memory_needs(decoder).values()))
+    add_self_draft(decoder, int(H100_BYTES * settings.gpu_memory_fraction) - sum(memory_needs(decoder).values()))
     return decoder, draft
 
 
@@ -54,6 +55,15 @@ def memory_needs(decoder: Decoder, draft: Decoder | None = None) -> dict[str, in
         "buffers": context.buffers.nbytes + context.backend.state.words.nbytes,
         "CUDA": GPU_RESERVE_BYTES,
     }
+
+
+def stream_counts(decoder: Decoder, spare: int) -> dict[int, int]:
+    """By their context, how many streams can decode at once in a pool of `spare` bytes."""
+    limits = decoder.context.limits
+    pages = pool_pages(decoder.context.settings, limits, spare)
+    longest = min(limits.max_context, longest_context(limits, pages))
+    contexts = [*(each for each in _CONTEXTS if each < longest), longest] if longest else []
+    return {each: min(limits.layout.streams(pages, each), limits.slots) for each in contexts}
 
 
 def choices(decoder: Decoder) -> list[MatmulChoice]:
