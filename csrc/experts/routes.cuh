@@ -15,7 +15,7 @@ struct Router {
   const Token* tokens;
   const int* spread_padding;  // If set, padding picks experts at random, so that an empty step costs as a real one.
   float* weights;             // [tokens, slots + 1]: zero for an expert that is elsewhere. The last is the addend's.
-  int* reads;                 // Optional. It gains the distinct held experts that were picked, and then one.
+  uint64_t* reads;            // Optional. It gains the distinct held experts that were picked, and then one.
   int token_count;
   int logit_stride;
   int gate_stride;

@@ -170,7 +170,7 @@ __device__ inline int sum_before(int value) {
 }
 
 __device__ inline void count_reads(const Router& router, int distinct) {
-  if (router.reads && blockIdx.x == 0 && lane_id() < 2) atomicAdd(router.reads + lane_id(), lane_id() ? 1 : distinct);
+  if (router.reads && blockIdx.x == 0 && lane_id() < 2) atomicAdd(router.reads + lane_id(), uint64_t(lane_id() ? 1 : distinct));
 }
 
 // For the one token of a step: each of its experts is a group. The warp that picked calls it.

@@ -14,6 +14,10 @@ from oarlock.models.blocks.experts import distinct_experts
 from oarlock.models.layers.loader import make_norm
 from tests.kernels.rig import Rig
 from tests.kernels.test_matmul import DTYPES, VECTOR, every_format, make_weight, packed, weights
+from tests.runner.harness import LocalRank
+from tests.support.checkpoints import moe_answers, moe_checkpoint
+from tests.support.logprobs import assert_close_to
+from tests.test_checkpoints import score
 
 LIMITS = StepLimits(8, 2048, 64, 256)
 QWEN = Routing(7, 2, "softmax", renormalize=True)
@@ -209,10 +213,33 @@ def test_an_empty_step_can_read_as_many_experts_as_a_real_one(target, tokens):
         rig.cuda.ops.begin_step(StepShape(tokens, decoding=True))
         state.expert_reads.zero_()
         block.check(logits, padding)
-        return state.expert_reads.tolist()
+        return state.expert_reads.view(torch.int64).tolist()
 
     logits = block.logits(tokens)
     assert reads(logits, ()) == [len(logits[:, :-1].topk(2).indices.unique()), 1]
     assert reads(logits, range(tokens)) == [0, 1]
     state.spread_padding[0] = 1
     assert reads(logits, range(tokens))[0] == pytest.approx(distinct_experts(64, 2, tokens), rel=0.2)
+
+
+@pytest.mark.parametrize("tokens", [3, 35])
+@pytest.mark.parametrize("name", ["plain", "v3"])
+def test_logits_that_are_not_finite_harm_no_other_token(target, name, tokens):
+    rig = Rig(target, limits=LIMITS)
+    block = Block(rig, routing=routings(rig.generator)[name], hidden=16, width=8, shared=1)
+    x, logits, got = rig.ours(rig.random(tokens, 16)), block.moved(block.logits(tokens)), rig.poisoned(4, tokens, 16)
+    for out, value in zip(got, (0, torch.nan, -torch.nan, -torch.inf), strict=True):
+        logits[1] = value
+        rig.cuda.ops.experts(ExpertCall(Activations(x), logits, block.ours), out)
+    assert got[1:3, 1].isnan().all() and (got[:, ::2] == got[0, ::2]).all()
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe-awq-int4", "gpt-oss-mxfp4", "gemma4-moe-bf16", "deepseek-v3-fp8-block"])
+def test_a_checkpoint_gives_its_expected_logits_in_the_emulator(target, name):
+    if not target.emulated or target.portable:
+        pytest.skip("tests/test_mixtures.py covers the GPU, and cuBLAS's float32 logits need one")
+    expected = moe_answers(name)
+    ids, want = expected["input_ids"].tolist(), expected["logits"].log_softmax(-1)
+    for step_tokens in (32, 160):
+        rank = LocalRank(moe_checkpoint(name), target, step_tokens=step_tokens, max_streams=2, speculation="off")
+        assert_close_to(score(rank, ids), want[range(len(ids) - 1), ids[1:]], exact=False)

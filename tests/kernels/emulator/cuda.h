@@ -50,6 +50,7 @@ template <class T> static T __reduce_max_sync(uint32_t, T value) { return fold_l
 template <class T> static T __reduce_min_sync(uint32_t, T value) { return fold_lanes(value, min<T>); }
 template <class T> static T __reduce_add_sync(uint32_t, T value) { return fold_lanes(value, [](T a, T b) { return a + b; }); }
 static int atomicAdd(int* address, int value) { return (*address += value) - value; }
+static void atomicAdd(uint64_t* address, uint64_t value) { *address += value; }
 static void atomicMax(int* address, int value) { *address = max(*address, value); }
 static int atomicOr(int* address, int value) { return *address |= value; }
 

@@ -216,7 +216,7 @@ class RankStatus(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., device: _Optional[str] = ..., used_bytes: _Optional[int] = ..., total_bytes: _Optional[int] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("state", "ranks", "open_requests", "used_pages", "total_pages", "restarts", "last_failure", "guesses", "right_guesses", "running_requests")
+    __slots__ = ("state", "ranks", "open_requests", "used_pages", "total_pages", "restarts", "last_failure", "guesses", "right_guesses", "running_requests", "distinct_experts")
     STATE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -227,6 +227,7 @@ class ReplicaStatus(_message.Message):
     GUESSES_FIELD_NUMBER: _ClassVar[int]
     RIGHT_GUESSES_FIELD_NUMBER: _ClassVar[int]
     RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    DISTINCT_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     state: str
     ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
     open_requests: int
@@ -237,7 +238,8 @@ class ReplicaStatus(_message.Message):
     guesses: int
     right_guesses: int
     running_requests: int
-    def __init__(self, state: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., open_requests: _Optional[int] = ..., used_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., restarts: _Optional[int] = ..., last_failure: _Optional[str] = ..., guesses: _Optional[int] = ..., right_guesses: _Optional[int] = ..., running_requests: _Optional[int] = ...) -> None: ...
+    distinct_experts: float
+    def __init__(self, state: _Optional[str] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., open_requests: _Optional[int] = ..., used_pages: _Optional[int] = ..., total_pages: _Optional[int] = ..., restarts: _Optional[int] = ..., last_failure: _Optional[str] = ..., guesses: _Optional[int] = ..., right_guesses: _Optional[int] = ..., running_requests: _Optional[int] = ..., distinct_experts: _Optional[float] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("replicas", "waiting_requests")

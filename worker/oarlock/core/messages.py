@@ -50,6 +50,7 @@ class Outputs(Struct, frozen=True, tag=True):
     running: int = 0  # Requests that hold a slot.
     preemptions: int = 0  # Since the replica started.
     started: list[int] = []  # The ids of requests that have got their first slot since the previous message.
+    distinct_experts: float | None = None  # On going idle: see Runner.take_distinct_experts.
 
 
 class AdapterPiece(Struct, frozen=True, tag=True):

@@ -47,9 +47,9 @@ def lead(
         outputs += grammars.advance(outputs)
         if (started := scheduler.take_started()) or outputs or scheduler.idle:
             counts = scheduler.verifier.draft_tokens, scheduler.verifier.accepted_tokens
-            driver.send(
-                Outputs(outputs, scheduler.cache.used_pages, *counts, scheduler.running, scheduler.preemptions, started)
-            )
+            experts = runner.take_distinct_experts() if scheduler.idle else None
+            used_pages, preemptions = scheduler.cache.used_pages, scheduler.preemptions
+            driver.send(Outputs(outputs, used_pages, *counts, scheduler.running, preemptions, started, experts))
         if runner.awaits_masks:
             grammars.settle()
         elif not (committed or loop.in_flight or grammars.idle):

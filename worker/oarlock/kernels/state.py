@@ -71,7 +71,7 @@ class DeviceState:
 
     # For experts. csrc/experts/routes.cuh explains both.
     spread_padding: Tensor = _field()
-    expert_reads: Tensor = _field(lambda _: (2,))  # Summed over decode steps, until the runner takes them.
+    expert_reads: Tensor = _field(lambda _: (4,))  # Two int64 sums over decode steps, until the runner takes them.
 
     # Of the step. begin_step makes the tokens from the segments.
     segment_count: Tensor = _field()

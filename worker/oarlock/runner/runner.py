@@ -51,7 +51,7 @@ class Runner:
         decoder.kv_cache.allocate(pages, draft.kv_cache if draft else None)
         self._recurrent = context.limits.layout.state_pages > 0
         self.pages = pages
-        self._decoder = decoder
+        self._decoder, self._has_experts = decoder, bool(decoder.experts)
         self._sharded = context.shard.ranks > 1
         self._state = context.backend.state
         self._uploads = Uploads(self._state.words, buffers)
@@ -126,6 +126,14 @@ class Runner:
             words.zero_()
         position = decode[1] * self._decoder.kv_cache.token_bytes / self._decoder.step_bytes
         return Costs(decode, verify, position, profiles)
+
+    def take_distinct_experts(self) -> float | None:
+        """How many a layer of this rank has read in the mean decode step since the last call. It waits for the GPU."""
+        if not self._has_experts:
+            return None
+        reads, layers = self._state.expert_reads.view(torch.int64).tolist()
+        self._state.expert_reads.zero_()
+        return reads / layers if layers else None
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         for projection in self._decoder.projections:

@@ -48,6 +48,7 @@ class Replica:
         self.address, self.control_address = self._listener.address, self._control_listener.address
         self.requests: dict[int, TrackedRequest] = {}
         self.used_pages = self.draft_tokens = self.accepted_tokens = self.running = self.preemptions = 0
+        self.distinct_experts = 0.0
         self._settings = settings
         self._channel: AsyncChannel | None = None
         self._controls: list[AsyncChannel] = []
@@ -159,6 +160,7 @@ class Replica:
         self.used_pages, self.running = message.used_pages, message.running
         self.draft_tokens, self.accepted_tokens = message.draft_tokens, message.accepted_tokens
         requests, self.preemptions = self.requests, message.preemptions
+        self.distinct_experts = message.distinct_experts or self.distinct_experts
         for request_id in message.started:
             if tracked := requests.get(request_id):
                 tracked.recipient.note_start()

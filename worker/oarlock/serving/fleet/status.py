@@ -20,6 +20,7 @@ class ReplicaStatus(Struct):
     draft_tokens: int = 0
     accepted_tokens: int = 0
     preemptions: int = 0
+    distinct_experts: float = 0
 
 
 def replica_statuses(fleet: Fleet) -> list[ReplicaStatus]:
@@ -34,6 +35,6 @@ def _describe(slot: ReplicaSlot, up: bool) -> ReplicaStatus:
             status.open_requests, status.used_pages = len(replica.requests), replica.used_pages
             status.running_requests = min(replica.running, status.open_requests)  # It hears of a cancel later.
             status.draft_tokens, status.accepted_tokens = replica.draft_tokens, replica.accepted_tokens
-            status.preemptions = replica.preemptions
+            status.preemptions, status.distinct_experts = replica.preemptions, replica.distinct_experts
             status.total_pages = replica.ready.pages
     return status
