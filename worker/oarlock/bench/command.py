@@ -21,6 +21,8 @@ from oarlock.client import AsyncClient
 from oarlock.core.errors import OarlockError
 from oarlock.core.settings import LOOPBACK, RandomFormat
 from oarlock.models.blocks.attention import AttentionSpec
+from oarlock.models.blocks.experts import ExpertsSpec, distinct_experts
+from oarlock.models.sharding import Shard
 from oarlock.models.spec import ModelSpec
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate, locate_small_files
@@ -146,6 +148,7 @@ async def _time_cases(
         report.device = f"{info.ranks} x {info.device_name}"
         report.add(Figure(model, "memory before the KV pool", info.bytes_before_kv / 1e9, "GB"))
         timer = Timer(client, info.vocab_size, next(iter(info.adapters), None), tokenizer, url)
+        sparse = next(iter(spec.blocks(ExpertsSpec)), None)
         for case in cases:
             if case.longest > info.max_context or (case.is_step and case.streams * case.longest > info.kv_tokens):
                 print(f"{model:<18} {case.name:<60} does not fit")
@@ -155,8 +158,13 @@ async def _time_cases(
             drafted, accepted = (now - then for now, then in zip(await _draft_counts(client), before, strict=True))
             for detail, value, unit in readings:
                 plain_steps = case.is_step and not drafted and detail != FIRST_TOKEN
-                bandwidth = (info.step_bytes + _kv_bytes(spec, case, fp8_kv)) / value / 1e9 if plain_steps else None
+                known = plain_steps and (case.streams == 1 or not sparse)  # More streams read more experts.
+                bandwidth = (info.step_bytes + _kv_bytes(spec, case, fp8_kv)) / value / 1e9 if known else None
                 report.add(Figure(model, ", ".join(filter(None, (case.name, detail))), value, unit, bandwidth))
+            if sparse and case.is_step and (read := (await client.status()).replicas[0].distinct_experts):
+                router, held = sparse.router, sparse.stack(spec.hidden, Shard(0, info.ranks)).held
+                uniform = distinct_experts(router.experts, router.top_k, case.streams) * len(held) / router.experts
+                report.add(Figure(model, f"{case.name}, read in a layer ({uniform:.1f} if uniform)", read, "experts"))
             if drafted:
                 report.add(Figure(model, f"{case.name}, right of {drafted} guesses", 100 * accepted / drafted, "%"))
 
