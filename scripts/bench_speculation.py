@@ -14,7 +14,7 @@ from oarlock.bench.prompts import PROMPTS
 from oarlock.bench.server import served
 from oarlock.core.requests import Request, Sampling
 from oarlock.core.speculation import DRAFT, LOOKUP, Costs
-from oarlock.serving.text.tokenizer import TextEncoder
+from oarlock.serving.text.pretrained import load_tokenizer
 from oarlock.weights.sources.locate import locate
 
 MAX_TOKENS = 96
@@ -55,10 +55,11 @@ def project(args: argparse.Namespace, cache: Path) -> None:
     decode, draft, verify_8, verify_16 = (milliseconds / 1e3 for milliseconds in args.costs)
     costs = Costs({1: decode}, {8: verify_8, 16: verify_16}, 0, (LOOKUP, replace(DRAFT, seconds={1: draft})))
     folder = locate(args.model, None)
-    encoder, projector = TextEncoder(folder, None), Projector(folder, costs, cache)
-    stops = frozenset(() if encoder.eos_id is None else [encoder.eos_id])
+    tokenizer, projector = load_tokenizer(folder, args.model, None), Projector(folder, costs, cache)
+    stops = frozenset(() if tokenizer.eos_token_id is None else [tokenizer.eos_token_id])
     for label, prompts, temperature in cases(args):
-        chats = [encoder.encode_chat([("user", prompt)], Projector.CONTEXT, open_reply=True) for prompt in prompts]
+        asked = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        chats = tokenizer.apply_chat_template(asked, add_generation_prompt=True)["input_ids"]
         tally = projector.run(
             Request(seed, chat, MAX_TOKENS, Sampling(temperature=temperature, seed=seed), stops)
             for seed, chat in enumerate(chats)

@@ -7,7 +7,7 @@ from tests.serving.toy import write_toy
 
 
 def read(folder, config):
-    return read_defaults(write_toy(folder, {"generation_config.json": config}))
+    return read_defaults(write_toy(folder, {"generation_config.json": config}), 100)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_sampling_keys_are_honoured(tmp_path, config, sampling):
         ("num_beams", 4),
         ("typical_p", 0.5),
         ("no_repeat_ngram_size", 3),
-        ("suppress_tokens", [5]),
+        ("suppress_tokens", ["<s>"]),
         ("min_new_tokens", 2),
         ("temperature", -1),
         ("temperature", "warm"),

@@ -8,6 +8,8 @@ from oarlock.core.settings import Settings
 from oarlock.models.spec import ModelSpec
 from oarlock.serving.access import Access
 from oarlock.serving.checkpoint import read_model
+from oarlock.serving.text.pretrained import load_tokenizer
+from oarlock.serving.text.tokenizer import TextEncoder
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|turn|>"]
 WORDS = ["▁", "▁Hello", "▁world", "aE", "Db", *"abcdeENDHlorw"]
@@ -49,6 +51,10 @@ def write_toy(folder, files=None):
         if content is not None:
             (folder / name).write_bytes((content if isinstance(content, str) else json.dumps(content)).encode())
     return folder
+
+
+def read_encoder(folder):
+    return TextEncoder(load_tokenizer(folder, "toy", None))
 
 
 def toy_model(folder, files=None, context=4096, vocab_size=VOCAB_SIZE, **settings):

@@ -1,21 +1,26 @@
 """The mask worker's process, driven as rank 0 drives it."""
 
+import os
+import signal
+import threading
 from contextlib import closing
 from multiprocessing.connection import wait
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
 from oarlock.core.requests import Constraint
+from oarlock.engine.grammar.lane import Lane
+from oarlock.engine.grammar.mask_worker import CompileQueue
 from oarlock.engine.grammar.messages import Advance, Close, Open, Setup
 from oarlock.engine.grammar.process import MaskWorkerProcess
-from tests.serving.toy import EOS, PIECES, byte_ids, write_toy
+from tests.serving.toy import EOS, PIECES, byte_ids, toy_tokenizer
 
 
-@pytest.fixture
-def worker(tmp_path):
-    with closing(MaskWorkerProcess(Setup(str(write_toy(tmp_path)), len(PIECES), (EOS,), most_requests=2))) as worker:
-        yield worker
+def start(silent_seconds=60):
+    setup = Setup(len(PIECES), (EOS,), most_requests=2, silent_seconds=silent_seconds)
+    return closing(MaskWorkerProcess(setup, toy_tokenizer().to_str().encode()))
 
 
 def ask(worker, message):
@@ -30,17 +35,40 @@ def allowed(worker, answer):
     return np.unpackbits(worker.masks[answer.mask_index].view(np.uint8), bitorder="little").nonzero()[0].tolist()
 
 
-def test_a_request_is_served_to_its_end_while_a_slow_grammar_compiles(worker):
-    chain = "".join(f'rule{index} ::= "a" rule{index + 1}\n' for index in range(1500))
-    worker.send(Open(0, Constraint("grammar", f'root ::= rule0\n{chain}rule1500 ::= "b"'), []))
+def test_masks_follow_a_request_and_are_used_again_and_any_error_is_answered():
     x, y, z = byte_ids(b"xyz")
-    assert allowed(worker, ask(worker, Open(1, Constraint("regex", "xyz"), [x]))) == [y]
-    assert [allowed(worker, ask(worker, Advance({1: token}))) for token in (y, z)] == [[z], [EOS]]
+    with start() as worker:
+        assert allowed(worker, ask(worker, Open(-1, Constraint("regex", "xyz"), [x]))) == [y]
+        assert [allowed(worker, ask(worker, Advance({-1: token}))) for token in (y, z)] == [[z], [EOS]]
+        for request_id in range(2 * len(worker.masks)):
+            assert not ask(worker, Open(request_id, Constraint("regex", "x"), [])).error
+            worker.send(Close(request_id))
+        for request_id, (text, words) in enumerate([('{"$ref": "\\ud800"}', "$ref ?"), ("[" * 99_999, "too deeply")]):
+            assert words in ask(worker, Open(request_id, Constraint("json_schema", text), [])).error
 
 
-def test_masks_are_used_again_and_any_error_is_answered(worker):
-    for request_id in range(2 * len(worker.masks)):
-        assert not ask(worker, Open(request_id, Constraint("regex", "x"), [])).error
-        worker.send(Close(request_id))
-    for request_id, (text, words) in enumerate([('{"\\ud800": 1}', "keyword ?"), ("[" * 99_999, "nested too deeply")]):
-        assert words in ask(worker, Open(request_id, Constraint("json_schema", text), [])).error
+def test_one_clients_slow_grammars_leave_threads_for_another():
+    done, release = SimpleQueue(), threading.Event()
+
+    def send(answers):
+        while answers:
+            done.put(answers.pop())
+
+    queue = CompileQueue(Lane(send))
+    for _ in range(20):
+        queue.put(1, lambda: release.wait() and "slow")
+    queue.put(2, lambda: "quick")
+    assert done.get(timeout=30) == "quick"
+    release.set()
+    assert [done.get(timeout=30) for _ in range(20)] == ["slow"] * 20
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_stopped_worker_is_killed_even_while_rank_0_waits_to_send(ready):
+    with start(silent_seconds=1) as worker:
+        if ready:
+            ask(worker, Open(0, Constraint("regex", "x"), []))
+        os.kill(worker._process.pid, signal.SIGSTOP)
+        worker.send(Open(1, Constraint("regex", "x" * 2**24), []))  # More than a socket holds.
+        assert wait([worker.channel.fileno()], 60)
+        assert not worker.receive() and worker.died and worker.froze

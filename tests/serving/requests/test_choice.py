@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from oarlock.core.requests import Output
 from oarlock.serving.requests.choice import Choice
-from oarlock.serving.text.detokenizer import Detokenizer
-from oarlock.serving.text.tokenizer import TextEncoder
-from tests.serving.toy import write_toy
+from oarlock.serving.text.reader import ReplyFormat, ReplyReader
+from oarlock.serving.types import GenerateRequest
+from tests.serving.toy import read_encoder, write_toy
 
 FRAGMENTS = st.sampled_from(["a", "E", "N", "D", " ", " world", "é", "船", "🚣", "\n"])
 
@@ -16,8 +16,8 @@ FRAGMENTS = st.sampled_from(["a", "E", "N", "D", " ", " world", "é", "船", "�
 @pytest.fixture(scope="module", params=["byte fallback", "byte level"])
 def encoder(request, tmp_path_factory):
     if request.param == "byte level":
-        return TextEncoder(request.getfixturevalue("smol_folder"), None)
-    return TextEncoder(write_toy(tmp_path_factory.mktemp("toy")), None)
+        return read_encoder(request.getfixturevalue("smol_folder"))
+    return read_encoder(write_toy(tmp_path_factory.mktemp("toy")))
 
 
 def before_the_first_stop(text, stops):
@@ -37,7 +37,7 @@ def test_chunks_add_up_to_the_text_before_the_first_stop(encoder, text, stops, b
     tokenizer = encoder.tokenizer
     prompt, tokens = (tokenizer.encode(each, add_special_tokens=False).ids for each in ("Hello", text))
     whole = tokenizer.decode(prompt + tokens).removeprefix("Hello")
-    choice, sent = Choice(0, len(prompt), Detokenizer(tokenizer, encoder.special_ids, prompt), stops), ""
+    choice, sent = Choice(0, len(prompt), ReplyReader(encoder, ReplyFormat(), GenerateRequest(), prompt, stops)), ""
     while not choice.finish:
         arrived, tokens = tokens[:burst], tokens[burst:]
         choice.add(Output(0, arrived, finish=None if tokens else "length"))

@@ -3,8 +3,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from oarlock.serving.text.detokenizer import Detokenizer
-from oarlock.serving.text.tokenizer import TextEncoder
-from tests.serving.toy import PIECES, byte_ids, ids, write_toy
+from tests.serving.toy import PIECES, byte_ids, ids, read_encoder, write_toy
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300)
 texts = st.text(st.sampled_from("ab  \né船🚣\ufffd") | st.characters(codec="utf-8"), max_size=30)
@@ -12,12 +11,12 @@ texts = st.text(st.sampled_from("ab  \né船🚣\ufffd") | st.characters(codec="
 
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    return TextEncoder(write_toy(tmp_path_factory.mktemp("toy")), None)
+    return read_encoder(write_toy(tmp_path_factory.mktemp("toy")))
 
 
 @pytest.fixture(scope="module")
 def smol(smol_folder):
-    return TextEncoder(smol_folder, None)
+    return read_encoder(smol_folder)
 
 
 def pieces(encoder, prompt, output):

@@ -3,6 +3,6 @@
 from oarlock.client.asynchronous import AsyncClient
 from oarlock.client.blocking import Client
 from oarlock.client.requests import InvalidRequest
-from oarlock.client.results import Completion, Generation, Score
+from oarlock.client.results import Completion, Generation, Score, ToolCall
 
-__all__ = ["AsyncClient", "Client", "Completion", "Generation", "InvalidRequest", "Score"]
+__all__ = ["AsyncClient", "Client", "Completion", "Generation", "InvalidRequest", "Score", "ToolCall"]

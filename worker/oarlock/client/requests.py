@@ -14,7 +14,14 @@ class ScoreOptions(TypedDict, total=False):
     """None leaves a field unset."""
 
     token_ids: Sequence[int] | None
-    messages: Sequence[Mapping[str, str]] | None
+    messages: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    thinking: bool | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    add_special_tokens: bool | None
     logprobs: int | None
     adapter: str | None
     priority: int | None
@@ -44,6 +51,12 @@ class GenerateOptions(ScoreOptions, total=False):
     regex: str | None
     choices: Sequence[str] | None
     grammar: str | None
+    structural_tag: Mapping[str, Any] | str | None
+    skip_special_tokens: bool | None
+    tool_choice: str | None
+    tool_names: Sequence[str] | None
+    parallel_tool_calls: bool | None
+    thinking_token_budget: int | None
 
 
 class InvalidRequest(grpc.RpcError, ValueError):
@@ -67,12 +80,34 @@ def build_request(kind: type[MessageT], /, **fields: Any) -> MessageT:
 
 
 def _as_field(name: str, value: Any) -> Any:
-    if name == "stop" and isinstance(value, str):
+    if name in ("stop", "tool_names") and isinstance(value, str):
         return [value]
-    if name == "json_schema" and not isinstance(value, str | None):
-        return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
+    if name in ("json_schema", "structural_tag", "chat_template_kwargs") and value is not None:
+        return _as_json(value)
+    if name == "tools" and value is not None:
+        return [_as_json(tool) for tool in value]
+    if name == "messages" and value is not None:
+        return [_as_message(message) if isinstance(message, Mapping) else message for message in value]
     if name == "choices" and value is not None:
         if isinstance(value, str):
             raise TypeError("expected a list of strings, and not one string")
         return {"texts": value}
     return value
+
+
+def _as_message(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes a message of Chat Completions too."""
+    fields = {"reasoning" if name == "reasoning_content" else name: value for name, value in message.items()}
+    if calls := fields.get("tool_calls"):
+        functions = [(call.get("id"), call.get("function", call)) for call in map(dict, calls)]
+        fields["tool_calls"] = [
+            {"id": call_id, "name": function.get("name"), "arguments": _as_json(function.get("arguments") or "")}
+            for call_id, function in functions
+        ]
+    return fields
+
+
+def _as_json(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)

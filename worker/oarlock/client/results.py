@@ -2,10 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from oarlock.api import generation_pb2 as pb
 
 TopLogprobs = dict[int, float]  # Token id to logprob, likeliest first.
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """In a stream, what one call has gained: only its first piece has the id and the name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON.
 
 
 @dataclass(slots=True)
@@ -17,10 +28,23 @@ class Completion:
     token_ids: list[int]
     logprobs: list[float]
     top_logprobs: list[TopLogprobs]
-    finish_reason: str | None  # "stop" or "length"; None until the last chunk.
+    finish_reason: str | None  # "stop", "length" or "tool_calls"; None until the last chunk.
     prompt_tokens: int
     cached_tokens: int
     prompt: "Score | None"  # With prompt_logprobs: in a stream's first chunk, or a Generation.
+    reasoning: str
+    reasoning_tokens: int
+    tool_calls: list[ToolCall]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A whole choice as the assistant's turn, to add to `messages`."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        optional = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in optional.items() if value}
 
 
 @dataclass(slots=True)
@@ -48,6 +72,9 @@ def read_completion(message: pb.Completion) -> Completion:
         message.prompt_tokens,
         message.cached_tokens,
         read_score(message.prompt) if message.HasField("prompt") else None,
+        message.reasoning,
+        message.reasoning_tokens,
+        [ToolCall(call.index, call.id, call.name, call.arguments) for call in message.tool_calls],
     )
 
 

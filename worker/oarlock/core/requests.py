@@ -9,7 +9,7 @@ MAX_LOGIT_BIAS = 1024  # Entries; each slot on the device has room for this many
 GREEDY_BELOW = 1e-5  # Dividing float32 logits by a smaller temperature leaves no room for noise.
 
 Finish = Literal["stop", "length", "non_finite", "refused", "failed"]
-ConstraintKind = Literal["json_schema", "regex", "choices", "grammar"]
+ConstraintKind = Literal["json_schema", "regex", "choices", "grammar", "anything"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -29,11 +29,24 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     early_stop_ids: tuple[int, ...] = ()  # They share logit_bias's room.
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """After so many tokens of reasoning, only the marker that closes it is allowed."""
+
+    tokens: int
+    open: list[str | int]  # Text and token ids, as is the next.
+    close: list[str | int]
+    begun: bool  # In the prompt.
+    reopens: bool  # Otherwise reasoning can only begin the reply.
+
+
 class Constraint(Struct, frozen=True):
     """What the output must match. The driver has checked only its size."""
 
     kind: ConstraintKind
     text: str  # For choices, a JSON list.
+    parts: tuple["Constraint", ...] = ()  # A Lark grammar refers to them as @part_0 and so on.
+    field: str = ""  # For errors to name, if not `kind`.
+    budget: ThinkingBudget | None = None
 
 
 class Request(Struct, frozen=True, tag=True):

@@ -34,9 +34,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     cors_origin: Annotated[
         tuple[Origin, ...], Meta(description="a web origin that may call them, or *; repeatable")
     ] = ()
-    tool_call_parser: Annotated[str | None, Meta(description="how the OpenAI port reads tool calls, such as qwen")] = (
-        None
-    )
+    tool_call_parser: Annotated[str | None, Meta(description="the syntax of tool calls; by default the model's")] = None
+    reasoning_parser: Annotated[str | None, Meta(description="the syntax of reasoning; by default the model's")] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, Meta(description="a JSON object of variables for the chat template")
+    ] = None
     metrics_port: Annotated[Port | None, Meta(description="serve Prometheus metrics here, at /metrics")] = None
     api_key: Annotated[tuple[str, ...], Meta(description="a key that callers must send; repeatable")] = ()
     api_key_file: Annotated[File | None, Meta(description="a file with one API key a line")] = None
@@ -105,6 +107,7 @@ class RankConfig(Struct, frozen=True, kw_only=True):
     device: str  # "cpu" or "cuda:N"
     token_limit: int  # Ids from here up have a row in the head but none in the tokenizer, and are never output.
     eos_ids: tuple[int, ...] = ()  # One of them ends a constrained output.
+    vocabulary: bytes = b""  # The driver's tokenizer in JSON, for rank 0's mask worker.
     driver_address: tuple[str, int]
     control_address: tuple[str, int]
     secret: bytes  # Authenticates every channel of this replica.

@@ -80,8 +80,8 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
         decoder.spec.long_rope_after,
         Speculator(costs, forced=config.settings.speculation == "always") if costs else None,
     )
-    setup = Setup(config.folder, config.token_limit, config.eos_ids, config.settings.most_requests)
-    grammars = stack.enter_context(closing(GrammarManager(setup, scheduler, runner)))
+    setup = Setup(config.token_limit, config.eos_ids, config.settings.most_requests, config.settings.hang_seconds / 2)
+    grammars = stack.enter_context(closing(GrammarManager(setup, config.vocabulary, scheduler, runner)))
     upstream.send(ready)
     lead(upstream, followers, scheduler, runner, grammars, control)
 

@@ -32,6 +32,8 @@ async def open_driver(model: ServedModel) -> AsyncIterator[Driver]:
     service = Service(model)
     server, address = bind_grpc(settings.host, settings.port, server_credentials(model.access), Gate(service))
     model.access.warn_of_clear_keys()
+    if model.chat and model.chat.template:
+        model.chat.announce()
     add_services(server, service)
     await service.fleet.report_health()
     await server.start()

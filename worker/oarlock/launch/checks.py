@@ -16,6 +16,8 @@ from oarlock.models.spec import ModelSpec
 from oarlock.serving.access import Access
 from oarlock.serving.checkpoint import read_model
 from oarlock.serving.model import ServedModel
+from oarlock.serving.syntax.catalog import check_parser_names
+from oarlock.serving.text.chat import template_defaults
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate
 from oarlock.weights.sources.pinned import Pin, naming_source
@@ -56,6 +58,8 @@ def check_model(settings: Settings, find: Find = locate, scratch: Path | None = 
 
 def _check_settings(settings: Settings) -> None:
     """An adapter's contents need torch."""
+    check_parser_names(settings)
+    template_defaults(settings)
     if len(settings.startup_adapters) < len(settings.lora):
         raise StartupError("--lora gives one name twice")
     for name, path in settings.startup_adapters.items():

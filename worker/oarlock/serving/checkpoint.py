@@ -8,13 +8,15 @@ import msgspec
 from oarlock.api.limits import SAMPLING_RANGES
 from oarlock.core.errors import CheckpointError, StartupError
 from oarlock.core.files import read_json
-from oarlock.core.requests import Sampling
+from oarlock.core.requests import MAX_LOGIT_BIAS, Sampling
 from oarlock.core.settings import Settings
 from oarlock.models.spec import ModelSpec
 from oarlock.serving.access import Access
 from oarlock.serving.errors import InvalidArgument
 from oarlock.serving.model import Defaults, ServedModel
-from oarlock.serving.requests.intake import check_sampling, check_stops
+from oarlock.serving.requests.checks import check_count, check_sampling, check_stops
+from oarlock.serving.text.chat import ChatFormat
+from oarlock.serving.text.pretrained import has_tokenizer, load_tokenizer
 from oarlock.serving.text.tokenizer import TextEncoder
 
 _FILE = "generation_config.json"
@@ -41,7 +43,6 @@ _UNSUPPORTED: dict[str, object] = {
     "num_beams": 1,
     "penalty_alpha": 0,
     "sequence_bias": [],
-    "suppress_tokens": [],
     "token_healing": False,
     "top_h": None,
     "typical_p": 1,
@@ -50,14 +51,17 @@ _UNSUPPORTED: dict[str, object] = {
 
 
 def read_model(settings: Settings, access: Access, folder: Path, spec: ModelSpec) -> ServedModel:
-    encoder = TextEncoder(folder, settings.chat_template) if (folder / "tokenizer.json").exists() else None
-    if settings.chat_template and not encoder:
+    defaults, encoder, chat = read_defaults(folder, spec.vocab_size), None, None
+    if has_tokenizer(folder):
+        encoder = TextEncoder(load_tokenizer(folder, settings.model, settings.chat_template))
+        chat = ChatFormat(encoder, folder, settings)
+    elif settings.chat_template:
         raise StartupError(f"--chat-template needs a tokenizer, and {folder} has no tokenizer.json")
     context = settings.max_context or spec.max_context
-    return ServedModel(settings, access, folder, spec.vocab_size, context, encoder, read_defaults(folder))
+    return ServedModel(settings, access, folder, spec.vocab_size, context, encoder, chat, defaults)
 
 
-def read_defaults(folder: Path) -> Defaults:
+def read_defaults(folder: Path, vocab_size: int) -> Defaults:
     stated = read_json(folder / _FILE) if (folder / _FILE).exists() else {}
     stated = {key: value for key, value in stated.items() if value is not None}
     for key, off in _UNSUPPORTED.items():
@@ -68,7 +72,10 @@ def read_defaults(folder: Path) -> Defaults:
     if not _typed(_FILE, "do_sample", stated.get("do_sample", True), bool):
         values["temperature"] = 0.0
     stops = _listed(_FILE, stated, "stop_strings", str)
+    # As in transformers, an id that the model lacks suppresses nothing.
+    suppressed = [token for token in _listed(_FILE, stated, "suppress_tokens", int) if 0 <= token < vocab_size]
     try:
+        check_count("suppress_tokens", suppressed, MAX_LOGIT_BIAS)
         sampling = check_sampling(msgspec.convert(values, Sampling))
         check_stops("stop_strings", stops)
     except (msgspec.ValidationError, InvalidArgument) as error:
@@ -76,7 +83,7 @@ def read_defaults(folder: Path) -> Defaults:
 
     eos_ids = _listed(_FILE, stated, "eos_token_id", int)
     eos_ids += _listed("config.json", read_json(folder / "config.json"), "eos_token_id", int)
-    return Defaults(sampling, stops, frozenset(eos_ids))
+    return Defaults(sampling, stops, frozenset(eos_ids), suppressed)
 
 
 def _listed(file: str, config: dict[str, Any], key: str, item: Any) -> list[Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from oarlock.core.requests import Sampling
 from oarlock.core.settings import Settings
 from oarlock.serving.access import Access
+from oarlock.serving.text.chat import ChatFormat
 from oarlock.serving.text.tokenizer import TextEncoder
 from oarlock.weights.sources.pinned import Pin
 
@@ -17,6 +18,7 @@ class Defaults:
     sampling: Sampling
     stops: list[str]
     eos_ids: frozenset[int]
+    suppressed_ids: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,7 @@ class ServedModel:
     vocab_size: int
     context: int  # As asked for. A replica's KV pool may hold less.
     encoder: TextEncoder | None
+    chat: ChatFormat | None  # With an encoder.
     defaults: Defaults
     pins: tuple[Pin, ...] = ()  # They keep `folder`, and any draft's, as they were at start-up.
 

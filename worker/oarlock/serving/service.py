@@ -11,8 +11,9 @@ from oarlock.serving.errors import CallError, ErrorKind
 from oarlock.serving.fleet.fleet import Fleet
 from oarlock.serving.model import ServedModel
 from oarlock.serving.requests.admission import Admission, CallContext
+from oarlock.serving.requests.checks import check_id
 from oarlock.serving.requests.generation import Generation
-from oarlock.serving.requests.intake import Intake, Job, check_id
+from oarlock.serving.requests.intake import Intake, Job
 from oarlock.serving.requests.pacer import Pacer
 from oarlock.serving.requests.uploads import Uploads
 from oarlock.serving.types import GenerateRequest, PromptedRequest, ScoreRequest, Scores
@@ -57,7 +58,7 @@ class Service:
             job = await self._intake.generation(request, call, adapter)
             scores = None if job.prompt_logprobs is None else await self._run_scoring(job.prompt_scoring())
             pacer = self._pacer if request.stream else None
-            with closing(Generation(job, self.fleet.router, self.model.encoder, pacer, scores)) as generation:
+            with closing(Generation(job, self.fleet.router, pacer, scores)) as generation:
                 yield generation
 
     async def score(self, call: CallContext, request: ScoreRequest) -> Scores:
@@ -67,7 +68,7 @@ class Service:
     async def tokenize(self, call: CallContext, request: PromptedRequest) -> list[int]:
         """The prompt that `generate` or `score` would make of it, even if that is too long for them."""
         with self.admission.reserve(call, 1):
-            return await self._intake.tokenize(request)
+            return await self._intake.tokenize(request, call)
 
     async def load_adapter(self, name: str, path: str) -> None:
         """Within `admit`, as is the next. `path` is relative to --lora-folder."""
@@ -98,7 +99,7 @@ class Service:
         token_ids = job.requests[0].token_ids
         if len(token_ids) == 1:
             return Scores(token_ids, None)
-        with closing(Generation(job, self.fleet.router, encoder=None, pacer=None)) as generation:
+        with closing(Generation(job, self.fleet.router, pacer=None)) as generation:
             [scored] = [event async for event in generation]
         return Scores(token_ids, scored.logprobs)
 

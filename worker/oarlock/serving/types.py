@@ -3,14 +3,14 @@
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from oarlock.core.requests import ConstraintKind
+from oarlock.serving.errors import InvalidArgument
 
 ANY_OBJECT = '{"type": "object"}'  # The schema of an API's JSON mode.
-CONSTRAINT_KINDS: tuple[ConstraintKind, ...] = get_args(ConstraintKind)
+CONSTRAINT_FIELDS = ("json_schema", "regex", "choices", "grammar", "structural_tag")
 
 
 class ToolCall(NamedTuple):
@@ -45,6 +45,14 @@ class PromptedRequest(Struct, frozen=True, kw_only=True):
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+    @property
+    def input_field(self) -> str:
+        forms = {"prompt": self.prompt is not None, "token_ids": self.token_ids, "messages": self.messages}
+        if len(given := [field for field, value in forms.items() if value]) != 1:
+            found = " and ".join(given) or "none, or an empty list"
+            raise InvalidArgument(f"give exactly one of prompt, token_ids and messages; the request has {found}")
+        return given[0]
 
 
 class ScoreRequest(PromptedRequest, frozen=True, kw_only=True):
@@ -81,10 +89,11 @@ class GenerateRequest(PromptedRequest, frozen=True, kw_only=True):
     choices: Sequence[str] | None = None
     grammar: str | None = None
     structural_tag: str | None = None
+    constraint_after_reasoning: bool = False  # As it always is for `messages`.
 
     @property
-    def constraint_kinds(self) -> list[ConstraintKind]:
-        return [kind for kind in CONSTRAINT_KINDS if getattr(self, kind) is not None]
+    def constraint_fields(self) -> list[str]:
+        return [field for field in CONSTRAINT_FIELDS if getattr(self, field) is not None]
 
 
 class Logprobs:

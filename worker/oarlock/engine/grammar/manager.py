@@ -26,13 +26,15 @@ class _Constrained:
     request: Request
     output_ids: list[int]
     compiled: bool = False  # By the present worker.
+    retried: bool = False
 
 
 class GrammarManager:
     """The worker starts with the first constrained request, so a server that gets none spends nothing on it."""
 
-    def __init__(self, setup: Setup, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, setup: Setup, vocabulary: bytes, scheduler: Scheduler, runner: Runner) -> None:
         self._setup = setup
+        self._vocabulary = vocabulary
         self._scheduler = scheduler
         self._runner = runner
         self._worker: MaskWorkerProcess | None = None
@@ -105,8 +107,8 @@ class GrammarManager:
     def _open(self, entry: _Constrained) -> None:
         request = entry.request
         assert request.constraint
-        self._worker = self._worker or MaskWorkerProcess(self._setup)
-        self._worker.send(Open(request.id, request.constraint, entry.output_ids.copy()))
+        self._worker = self._worker or MaskWorkerProcess(self._setup, self._vocabulary)
+        self._worker.send(Open(request.id, request.constraint, entry.output_ids.copy(), request.client))
 
     def _take(self, answer: Answer, mask: Mask) -> None:
         if answer.error:
@@ -120,10 +122,13 @@ class GrammarManager:
 
     def _replace_worker(self) -> None:
         """Those that it was compiling may have killed it. The others go on from their output so far."""
-        log.warning("The mask worker died, with %d requests open", len(self._requests))
+        froze = bool(self._worker and self._worker.froze)
+        log.warning("The mask worker %s, with %d requests open", "froze" if froze else "died", len(self._requests))
         self.close()
-        for request_id in [request_id for request_id, entry in self._requests.items() if not entry.compiled]:
-            self._end(request_id, "failed", "the mask worker died while it compiled this request's constraint")
+        for request_id, entry in list(self._requests.items()):
+            if not entry.compiled and (entry.retried or not froze):  # It may have frozen before they came.
+                self._end(request_id, "failed", "the mask worker died while it compiled this request's constraint")
+            entry.retried = not entry.compiled
         for request_id, entry in self._requests.items():
             entry.compiled = False
             self._scheduler.note_mask(request_id, ready=False)

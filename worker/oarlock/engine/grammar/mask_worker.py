@@ -6,8 +6,9 @@ import socket
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NoReturn
 
@@ -15,9 +16,10 @@ from llguidance import LLTokenizer
 from msgspec import json
 
 from oarlock.comm.channel import Channel, ChannelClosed
+from oarlock.core.messages import HEARTBEAT_SECONDS
 from oarlock.core.requests import Constraint
 from oarlock.engine.grammar.lane import Job, Lane
-from oarlock.engine.grammar.matcher import Matcher, read_vocabulary
+from oarlock.engine.grammar.matcher import Matcher
 from oarlock.engine.grammar.messages import Advance, Answer, Open, Setup, ToMaskWorker
 
 _SHORT_SECONDS = 1e-4  # After a mask that took longer, the stream's next gets a thread to itself.
@@ -25,6 +27,8 @@ _SHORT_THREADS = 2  # The others share so many. More would spend their time pass
 _QUICK_SECONDS, _SLOW_MASKS = 0.002, 8  # After a mask that took longer, so many more go to the slow lane.
 _SWITCH_SECONDS = 1e-4  # Checking a schema is Python, which by default would keep the GIL for 5 ms at a time.
 _STACK_BYTES = 256 << 20  # Grammars are compiled by recursion.
+_LARGE_CHARACTERS = 16_384  # Larger constraints have threads of their own.
+_COMPILES_A_CLIENT = 2  # Of each size, at once.
 _ERROR_CHARACTERS = 500  # A status must fit in gRPC's metadata.
 
 
@@ -40,21 +44,59 @@ class _Stream:
     closed: bool = False
 
 
+@dataclass(slots=True)
+class _Share:
+    running: int = 0
+    waiting: deque[Job] = field(default_factory=deque)
+
+
+class CompileQueue:
+    """Clients take turns. A request that has been closed by its turn costs nothing."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._lock = threading.Lock()
+        self._shares: dict[int, _Share] = {}
+
+    def put(self, client: int, job: Job) -> None:
+        with self._lock:
+            self._shares.setdefault(client, _Share()).waiting.append(job)
+            self._start(client)
+
+    def _start(self, client: int) -> None:
+        share = self._shares[client]
+        if share.waiting and share.running < _COMPILES_A_CLIENT:
+            share.running += 1
+            self._lane.put([partial(self._run, client, share.waiting.popleft())])
+        elif not share.running:
+            del self._shares[client]
+
+    def _run(self, client: int, job: Job) -> Answer:
+        answer = job()
+        with self._lock:
+            self._shares[client].running -= 1
+            self._start(client)
+        return answer
+
+
 class MaskWorker:
-    def __init__(self, setup: Setup, channel: Channel, masks: mmap.mmap) -> None:
+    def __init__(self, setup: Setup, tokenizer: str, channel: Channel, masks: mmap.mmap) -> None:
         self._setup = setup
+        self._tokenizer = tokenizer
         self._channel = channel
         self._masks = masks
         self._mask_bytes = setup.mask_bytes
         self._streams: dict[int, _Stream] = {}
         self._free_indices = list(reversed(range(setup.mask_count)))
         self._sending, self._closing = threading.Lock(), threading.Lock()
-        self._quick, self._slow, self._compiling = (Lane(self._send) for _ in range(3))
+        self._quick, self._slow = Lane(self._send), Lane(self._send)
+        self._small, self._large = CompileQueue(Lane(self._send)), CompileQueue(Lane(self._send))
 
     def run(self) -> NoReturn:
         """Until the channel closes."""
         with suppress(ValueError):  # Each request will then be told the cause.
             _ = self._vocabulary
+        threading.Thread(target=self._beat, daemon=True).start()
         self._channel.send([])
         while True:
             for message in self._channel.receive(wait=True):
@@ -62,7 +104,9 @@ class MaskWorker:
                     self._advance(message.tokens)
                 elif isinstance(message, Open):
                     self._streams[message.id] = stream = _Stream(message.id, message.constraint)
-                    self._compiling.put([self._job(stream, message.output_ids)])
+                    size = sum(len(each.text) for each in (stream.constraint, *stream.constraint.parts))
+                    queue = self._large if size > _LARGE_CHARACTERS else self._small
+                    queue.put(message.client, self._job(stream, message.output_ids))
                 else:
                     stream = self._streams.pop(message.id)
                     stream.closed = True
@@ -71,9 +115,14 @@ class MaskWorker:
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
         try:
-            return read_vocabulary(self._setup)
+            return LLTokenizer(self._tokenizer, eos_token=list(self._setup.eos_ids))  # It holds the GIL for a second.
         except ValueError as error:
             raise ValueError(f"this model's tokenizer is not supported: {error}") from error
+
+    def _beat(self) -> None:
+        while True:
+            self._masks[-1] = (self._masks[-1] + 1) % 256
+            time.sleep(HEARTBEAT_SECONDS / 2)
 
     def _advance(self, tokens: dict[int, int]) -> None:
         short = []
@@ -98,7 +147,11 @@ class MaskWorker:
                 self._make_mask(stream, tokens)
         except BaseException as cause:  # Rank 0 waits for an answer, even to a panic in llguidance.
             reason = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
-            error = f"{stream.constraint.kind}: {reason}"[:_ERROR_CHARACTERS].encode(errors="replace").decode()
+            error = (
+                f"{stream.constraint.field or stream.constraint.kind}: {reason}"[:_ERROR_CHARACTERS]
+                .encode(errors="replace")
+                .decode()
+            )
         stream.busy = False
         if stream.closed:
             self._release(stream)
@@ -129,13 +182,15 @@ class MaskWorker:
                 self._channel.send(taken)
 
 
-def main(setup: str, connection: str, memory: str) -> NoReturn:
-    """The last two are descriptors."""
+def main(setup: str, connection: str, memory: str, vocabulary: str) -> NoReturn:
+    """The last three are descriptors."""
     sys.setswitchinterval(_SWITCH_SECONDS)
     threading.stack_size(_STACK_BYTES)
     channel = Channel(socket.socket(fileno=int(connection)), ToMaskWorker)
+    with open(int(vocabulary), encoding="utf-8") as file:
+        tokenizer = file.read()
     with suppress(ChannelClosed):
-        MaskWorker(json.decode(setup, type=Setup), channel, mmap.mmap(int(memory), 0)).run()
+        MaskWorker(json.decode(setup, type=Setup), tokenizer, channel, mmap.mmap(int(memory), 0)).run()
     os._exit(0)  # Threads may be deep in a grammar.
 
 

@@ -9,10 +9,10 @@ _SPARE_MASKS = 64  # For closed requests whose last mask is still being made.
 
 
 class Setup(Struct, frozen=True):
-    folder: str  # It has the tokenizer.
     token_limit: int
     eos_ids: tuple[int, ...]
     most_requests: int
+    silent_seconds: float = 4.0  # After so long without a heartbeat, the worker is killed.
 
     @property
     def mask_bytes(self) -> int:
@@ -22,6 +22,11 @@ class Setup(Struct, frozen=True):
     def mask_count(self) -> int:
         return self.most_requests + _SPARE_MASKS
 
+    @property
+    def memory_bytes(self) -> int:
+        """The masks, and then one byte that the worker changes with each heartbeat."""
+        return self.mask_count * self.mask_bytes + 1
+
 
 class Open(Struct, frozen=True, tag=True):
     """Compile a request's constraint, and make the mask that follows its output so far."""
@@ -29,6 +34,7 @@ class Open(Struct, frozen=True, tag=True):
     id: int
     constraint: Constraint
     output_ids: list[int]
+    client: int = 0  # Clients take turns at compiling.
 
 
 class Advance(Struct, frozen=True, tag=True):

@@ -17,7 +17,7 @@ from oarlock.frontends.http.apis.responses import Response
 from oarlock.frontends.http.body import Body, typed
 from oarlock.serving.errors import InvalidArgument
 from oarlock.serving.requests.admission import CallContext
-from oarlock.serving.requests.intake import check_count, check_token_ids
+from oarlock.serving.requests.checks import check_count, check_token_ids
 from oarlock.serving.service import Service
 
 _STARTED = int(time.time())

@@ -21,7 +21,7 @@ _SAMPLING_FIELDS = {
     "min_tokens", "prompt_logprobs",
     "max_tokens", "stop", "stop_token_ids", "ignore_eos", "n", "logprobs", "seed", "logit_bias",
     "skip_special_tokens", "spaces_between_special_tokens", "include_stop_str_in_output", "grammar_from_first_token",
-    "json_schema", "json_object", "regex", "choice", "grammar",
+    "json_schema", "json_object", "regex", "choice", "grammar", "structural_tag",
 }  # fmt: skip
 
 
@@ -52,13 +52,14 @@ def read_request(request: Any) -> GenerateRequest:
         stop=given.stop,
         stop_token_ids=given.stop_token_ids,
         ignore_eos=given.ignore_eos,
+        constraint_after_reasoning=not given.grammar_from_first_token,
         **_constraint(given),
     )
 
 
 def _constraint(given: Any) -> dict[str, Any]:
     match field := given.WhichOneof("constraint"):
-        case "json_schema" | "regex" | "grammar":
+        case "json_schema" | "regex" | "grammar" | "structural_tag":
             return {field: getattr(given, field)}
         case "choice":
             return {"choices": given.choice.choices}

@@ -3,7 +3,6 @@
 import io
 from collections.abc import Iterator
 from hashlib import sha256
-from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile
 
@@ -11,16 +10,19 @@ from smg_grpc_proto.generated.common_pb2 import GetTokenizerChunk
 
 from oarlock.serving.model import ServedModel
 
-_TEMPLATE = "chat_template.jinja"
-_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json", _TEMPLATE]
+_FILES = ["tokenizer_config.json", "special_tokens_map.json", "config.json"]
 _CHUNK_BYTES = 1 << 20
 
 
 def _texts(model: ServedModel) -> Iterator[tuple[str, str]]:
-    files = {name: model.folder / name for name in _FILES}
-    if model.settings.chat_template:
-        files[_TEMPLATE] = Path(model.settings.chat_template)
-    return ((name, file.read_text(encoding="utf-8-sig")) for name, file in files.items() if file.is_file())
+    """With the tokenizer and the template that the driver uses, whichever files they came from."""
+    assert model.encoder and model.chat
+    yield "tokenizer.json", model.encoder.tokenizer.to_str()
+    if model.chat.template:
+        yield "chat_template.jinja", model.chat.template.source
+    for name in _FILES:
+        if (file := model.folder / name).is_file():
+            yield name, file.read_text(encoding="utf-8-sig")
 
 
 def pack_tokenizer(model: ServedModel) -> bytes:

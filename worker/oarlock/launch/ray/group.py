@@ -97,7 +97,9 @@ class RankGroup:
         manifests = [pin.manifest for pin in model.pins]
         for rank, (actor, device) in enumerate(zip(self._actors, self.devices, strict=True)):
             neighbours = hosts.count(hosts[rank]) * self._settings.replicas
-            run = partial(actor.run.remote, replace(config, rank=rank, device=device), manifests, neighbours)
+            vocabulary = model.chat.vocabulary if model.chat and not rank else b""
+            own = replace(config, rank=rank, device=device, vocabulary=vocabulary)
+            run = partial(actor.run.remote, own, manifests, neighbours)
             self._runs.append(asyncio.create_task(_watch(rank, await call_ray(run))))
 
     async def wait_for_an_end(self) -> None:

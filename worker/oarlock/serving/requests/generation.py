@@ -13,22 +13,17 @@ from oarlock.serving.fleet.router import Router, TrackedRequest
 from oarlock.serving.requests.choice import Choice
 from oarlock.serving.requests.intake import Job
 from oarlock.serving.requests.pacer import Pacer
-from oarlock.serving.text.detokenizer import Detokenizer
-from oarlock.serving.text.tokenizer import TextEncoder
 from oarlock.serving.types import CompletionEvent, Scores
 
 
 class Generation:
     """Iterate over it for its events: with a pacer a stream, and without one each choice whole. It must be closed."""
 
-    def __init__(
-        self, job: Job, router: Router, encoder: TextEncoder | None, pacer: Pacer | None, scores: Scores | None = None
-    ) -> None:
+    def __init__(self, job: Job, router: Router, pacer: Pacer | None, scores: Scores | None = None) -> None:
         self.prompt = scores or Scores(job.requests[0].token_ids, None)
         self._unsent_scores = scores
         self._job = job
         self._router = router
-        self._encoder = encoder
         self._pacer = pacer
         self._unread_limit = MAX_UNREAD_ENTRIES if pacer else MAX_REPLY_ENTRIES // len(job.requests)
         self._choices: list[Choice] = []
@@ -111,12 +106,8 @@ class Generation:
             usage.seconds_between_tokens = (time.monotonic() - usage.first_token_at) / gaps
 
     def _submit(self, index: int) -> None:
-        request, encoder = self._job.requests[index], self._encoder
-        detokenizer = Detokenizer(encoder.tokenizer, encoder.special_ids, request.token_ids) if encoder else None
-        job, min_tokens = self._job, request.sampling.min_tokens
-        self._choices.append(
-            Choice(index, len(request.token_ids), detokenizer, job.stops, min_tokens, job.include_stop)
-        )
+        request, new_reader = self._job.requests[index], self._job.new_reader
+        self._choices.append(Choice(index, len(request.token_ids), new_reader() if new_reader else None))
         self._tracked.append(tracked := TrackedRequest(request, self, index))
         if request.max_tokens or request.score:
             self._router.submit(tracked)

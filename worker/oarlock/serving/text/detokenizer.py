@@ -43,6 +43,14 @@ class Detokenizer:
         """What is still waiting, less a character that was cut short."""
         return self._waiting_text().rstrip(_REPLACEMENT) if self._waiting else ""
 
+    def interrupt(self) -> str:
+        """As `finish`, before a token whose text the caller deals with."""
+        if not self._waiting:
+            return ""
+        text = self.finish()
+        self._restart(self._before)
+        return text
+
     def _skip_waiting(self) -> str:
         text = self._waiting_text()
         self._restart(self._waiting)

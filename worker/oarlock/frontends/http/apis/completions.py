@@ -11,7 +11,7 @@ from oarlock.frontends.http.apis.logprobs import Rated, TokenWriter, rated
 from oarlock.frontends.http.apis.options import Options, format_schema
 from oarlock.frontends.http.body import typed
 from oarlock.serving.errors import InvalidArgument
-from oarlock.serving.requests.intake import check_count
+from oarlock.serving.requests.checks import check_count
 from oarlock.serving.service import Service
 from oarlock.serving.types import CompletionEvent, Scores
 

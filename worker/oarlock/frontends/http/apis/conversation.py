@@ -9,7 +9,7 @@ from oarlock.api.limits import MAX_MESSAGES
 from oarlock.frontends.http.apis.options import Options
 from oarlock.frontends.http.body import typed
 from oarlock.serving.errors import InvalidArgument
-from oarlock.serving.requests.intake import check_count
+from oarlock.serving.requests.checks import check_count
 from oarlock.serving.service import Service
 from oarlock.serving.types import GenerateRequest
 
