@@ -18,7 +18,9 @@ from oarlock.bench.server import served
 from oarlock.bench.shapes import SHAPES, write_shape
 from oarlock.bench.timer import FIRST_TOKEN, Timer
 from oarlock.client import AsyncClient
+from oarlock.core.arithmetic import ceil_div
 from oarlock.core.errors import OarlockError
+from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import LOOPBACK, RandomFormat
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.experts import ExpertsSpec, distinct_experts
@@ -150,7 +152,8 @@ async def _time_cases(
         timer = Timer(client, info.vocab_size, next(iter(info.adapters), None), tokenizer, url)
         sparse = next(iter(spec.blocks(ExpertsSpec)), None)
         for case in cases:
-            if case.longest > info.max_context or (case.is_step and case.streams * case.longest > info.kv_tokens):
+            pages = case.streams * (ceil_div(case.longest, PAGE_TOKENS) + info.stream_pages)
+            if case.longest > info.max_context or (case.is_step and pages > info.pages):
                 print(f"{model:<18} {case.name:<60} does not fit")
                 continue
             before = await _draft_counts(client)
