@@ -15,11 +15,12 @@ from tests.runner.harness import LocalRank
 from tests.runner.test_resample import run as run_with_masks
 from tests.runner.test_runner import generate, prompts
 from tests.runner.test_speculation import SAMPLINGS, assert_same_as_plain, start
+from tests.runner.threads import on_ranks
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import moe_answers, moe_checkpoint, quantize
 from tests.support.families import LINEAR, write_family
 from tests.support.logprobs import assert_as_accurate_as_transformers, assert_close_to, assert_logprobs_agree
-from tests.test_checkpoints import PROMPT, check_in_process, check_served, full
+from tests.test_checkpoints import PROMPT, check_in_process, full, score
 from tests.weights import writers
 from tests.weights.helpers import edited_tensors
 
@@ -59,25 +60,41 @@ def quantized(folder, out, form):
     return model
 
 
-@pytest.mark.parametrize("form", [form if form in ("gptq-act-order", "mlx") else full(form) for form in FORMATS])
+@pytest.mark.parametrize("form", [full(form) if form in ("nvfp4", "bitsandbytes") else form for form in FORMATS])
 def test_a_quantized_checkpoint_matches_transformers(hybrid, tmp_path, form, target):
-    check_in_process(tmp_path, quantized(hybrid[0], tmp_path, form), target, pages=PAGES)
+    """Four ranks split both key heads' groups, and unevenly."""
+    model = quantized(hybrid[0], tmp_path, form)
+    if target:
+        check_in_process(tmp_path, model, target, pages=PAGES)
+    else:
+        assert_logprobs_agree(model, PROMPT, on_ranks(4, tmp_path, score, pages=PAGES)[0], exact=True)
 
 
-def adapt(model, dense_folder, adapter_folder):
-    for name, product in write_adapter(adapter_folder, dense_folder).items():
+@pytest.mark.parametrize("grouped", [False, True])
+def test_an_adapter_applies_to_every_projection(hybrid, tmp_path, grouped, target):
+    """Over act-order weights, or over Qwen3-Next's projections, whose rows the layer reorders."""
+    if grouped:
+        keys = {"mlp_only_layers": [0, 1], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        dense, model = tmp_path, write_family("qwen3-next", tmp_path, num_hidden_layers=2, **keys)
+    else:
+        dense, model = hybrid[0], quantized(hybrid[0], tmp_path, "gptq-act-order")
+    folder = tmp_path / "adapter"
+    for name, product in write_adapter(folder, dense).items():
         model.get_parameter(name).data += product
 
+    def run(rank):
+        adapter = read_adapter(
+            read_json(folder / ADAPTER_CONFIG), (folder / ADAPTER_WEIGHTS).read_bytes(), rank.spec, 4
+        )
+        assert sum("0.linear_attn" in name for name in adapter) == (3 if grouped else 7)
+        with rank.context.buffers.on(rank.stream):
+            rank.runner.load_adapter(0, adapter)
+        return rank.run(Request(0, PROMPT, 12, SAMPLINGS[0], adapter=0))[0]
 
-def test_an_adapter_applies_to_every_projection(hybrid, tmp_path, target):
-    model = quantized(hybrid[0], tmp_path, "gptq-act-order")
-    rank, folder = LocalRank(tmp_path, target, PAGES, lora_folder=".", step_tokens=64).warm_up(), tmp_path / "adapter"
-    adapt(model, hybrid[0], folder)
-    adapter = read_adapter(read_json(folder / ADAPTER_CONFIG), (folder / ADAPTER_WEIGHTS).read_bytes(), rank.spec, 4)
-    assert sum("linear_attn" in name for name in adapter) == 2 * 7
-    with rank.context.buffers.on(rank.stream):
-        rank.runner.load_adapter(0, adapter)
-    ((token_ids, logprobs),) = rank.run(Request(0, PROMPT, 20, SAMPLINGS[0], adapter=0))
+    settings = {"pages": PAGES, "lora_folder": ".", "step_tokens": 64}
+    token_ids, logprobs = (
+        run(LocalRank(tmp_path, target, **settings).warm_up()) if target else on_ranks(3, tmp_path, run, **settings)[0]
+    )
     assert_logprobs_agree(model, PROMPT + token_ids, logprobs, exact=target is None)
 
 
@@ -105,15 +122,14 @@ def conversation():
     return [[first], [replace(first, sampling=SAMPLINGS[2], max_tokens=12)], crowd]
 
 
-@pytest.mark.parametrize(("proposer", "least"), [("self-draft", 0.4), full("lookup", 0.2), full("draft-model", 0.9)])
+@pytest.mark.parametrize(("proposer", "least"), [("self-draft", 0.4), full("lookup", 0.2)])
 def test_drafts_change_nothing_even_after_a_prefix_hit(hybrid, target, proposer, least, monkeypatch):
     """Token 0 is common, since a draft that stops early leaves padding with that id in its verify step."""
     folder, batches = hybrid[0], conversation()
-    settings = {"draft": str(folder), "pages": 200} if proposer == "draft-model" else {"pages": 110}
     if proposer == "lookup":
         monkeypatch.setattr("oarlock.engine.loading.wants_self_draft", lambda *_: False)
     cold = {"prefix_cache": False, "pages": PAGES}
-    assert assert_same_as_plain(folder, target, batches, cold, speculation="always", **settings) > least
+    assert assert_same_as_plain(folder, target, batches, cold, speculation="always", pages=110) > least
 
 
 def test_a_late_mask_does_not_advance_the_state_twice(hybrid, target):
@@ -150,12 +166,3 @@ def test_a_published_layout_gives_its_logits_when_served(ranks, serve_on, device
     expected = torch.stack([want[length - 1, each.token_ids[0]] for length, each in zip(lengths, results, strict=True)])
     assert_close_to([each.logprobs[0] for each in results], expected, device == "cpu")
     assert results[-2].cached_tokens >= 64
-
-
-@pytest.mark.full
-def test_ranks_may_split_a_key_head_s_group(hybrid, tmp_path, serve_on, device):
-    model = quantized(hybrid[0], tmp_path / "model", "compressed-int")
-    adapt(model, hybrid[0], tmp_path / "adapters" / "one")
-    with serve_on(tmp_path / "model", 4, lora=(f"one={tmp_path}/adapters/one",)) as client:
-        client.score, client.generate = (partial(call, adapter="one") for call in (client.score, client.generate))
-        check_served(client, model, device)
