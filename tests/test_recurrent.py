@@ -70,7 +70,15 @@ def test_a_quantized_checkpoint_matches_transformers(hybrid, tmp_path, form, tar
         assert_logprobs_agree(model, PROMPT, on_ranks(4, tmp_path, score, pages=PAGES)[0], exact=True)
 
 
-@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize(
+    ("grouped", "target"),
+    [
+        *((grouped, "reference") for grouped in (False, True)),
+        *(pytest.param(grouped, "gpu-native", marks=pytest.mark.gpu) for grouped in (False, True)),
+        full(False, "emulated"),
+    ],
+    indirect=["target"],
+)
 def test_an_adapter_applies_to_every_projection(hybrid, tmp_path, grouped, target):
     """Over act-order weights, or over Qwen3-Next's projections, whose rows the layer reorders."""
     if grouped:
@@ -91,10 +99,12 @@ def test_an_adapter_applies_to_every_projection(hybrid, tmp_path, grouped, targe
             rank.runner.load_adapter(0, adapter)
         return rank.run(Request(0, PROMPT, 12, SAMPLINGS[0], adapter=0))[0]
 
-    settings = {"pages": PAGES, "lora_folder": ".", "step_tokens": 64}
-    token_ids, logprobs = (
-        run(LocalRank(tmp_path, target, **settings).warm_up()) if target else on_ranks(3, tmp_path, run, **settings)[0]
-    )
+    settings = {"pages": PAGES, "lora_folder": ".", "step_tokens": 48}
+    if target is None:
+        token_ids, logprobs = on_ranks(3, tmp_path, run, **settings)[0]
+    else:
+        rank = LocalRank(tmp_path, target, **settings)
+        token_ids, logprobs = run(rank if target.emulated else rank.warm_up())
     assert_logprobs_agree(model, PROMPT + token_ids, logprobs, exact=target is None)
 
 

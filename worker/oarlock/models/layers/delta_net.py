@@ -1,11 +1,11 @@
 """out_proj(gated norm of the delta rule's outputs), over a recurrent state. See kernels/reference/delta_rule.py."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from oarlock.core.arithmetic import round_up
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import VEC8, DeltaHeads, DeltaInputs, MatmulInput
 from oarlock.kernels.state import StepShape
@@ -25,10 +25,9 @@ class DeltaNet:
         parts = {role: loader.linear(role) for role in loader.linears if role != "out"}
         self._in_projs: list[tuple[Projection, list[int]]] = []  # Each with the widths of the inputs that it makes.
         for roles in _runs_of_one_format(parts):
-            linears = [parts[role] for role in roles]
-            rows = _ungrouped_rows(spec, shard, roles, context.buffers.device) if spec.grouped else None
-            widths = [len(each) for each in rows or (linear.rows for linear in linears)]
-            self._in_projs.append((Projection(context, linears, torch.cat(rows) if rows else None), widths))
+            order, widths = _row_order(spec, shard, {role: len(parts[role].rows) for role in roles})
+            row_order = None if order is None else order.to(context.buffers.device)
+            self._in_projs.append((Projection(context, [parts[role] for role in roles], row_order), widths))
         self._out_proj = RowParallel(context, loader.linear("out"))
         in_projs = [projection for projection, _ in self._in_projs]
         self.norm = ColumnParallel(context, in_projs).sole_reader_of(loader.input_norm())
@@ -38,9 +37,7 @@ class DeltaNet:
         rates, biases, gain = (loader.vector(role) for role in ("log_rates", "step_biases", "gain"))
         self._heads = DeltaHeads(spec, shard, taps, rates.exp(), biases, gain, loader.model.norm_eps)
         self._cache, self._layer = loader.kv_cache, loader.layer
-        self._strides = [round_up(projection.matrix.rows, VEC8) for projection in in_projs]
         self._width = len(shard.queries) * spec.value_dim
-        context.reserve(Region.PROJECTED, sum(self._strides))
         context.reserve(Region.MIXED, self._width)
         context.ops.reserve_delta_rule(self._heads)
 
@@ -52,13 +49,12 @@ class DeltaNet:
 
     def _project(self, x: MatmulInput, step: StepShape) -> DeltaInputs:
         """Each matmul has a contiguous output. The narrow ones run first, while the wide one loads its weights."""
-        space = self._context.scratch(Region.PROJECTED, step.tokens * sum(self._strides))
-        outputs = space.split_with_sizes([step.tokens * stride for stride in self._strides])
+        sizes = [step.tokens * projection.matrix.rows for projection, _ in self._in_projs]
+        outputs = self._context.scratch(Region.PROJECTED, sum(sizes)).split_with_sizes(sizes)
         inputs: list[Tensor] = []
         for (projection, widths), flat in reversed(list(zip(self._in_projs, outputs, strict=True))):
-            out = flat.view(step.tokens, -1)[:, : sum(widths)]
-            projection(x, step, out)
-            inputs[:0] = out.split_with_sizes(widths, dim=1)
+            projection(x, step, out := flat.view(step.tokens, -1))
+            inputs[:0] = out[:, : sum(widths)].split_with_sizes(widths, dim=1)
         return DeltaInputs(*inputs)
 
 
@@ -73,7 +69,17 @@ def _runs_of_one_format(parts: dict[str, Linear]) -> list[list[str]]:
     return runs
 
 
-def _ungrouped_rows(spec: DeltaNetSpec, shard: HeadShard, roles: Sequence[str], device: torch.device) -> list[Tensor]:
+def _row_order(spec: DeltaNetSpec, shard: HeadShard, rows: dict[str, int]) -> tuple[Tensor | None, list[int]]:
+    """What puts a matmul's outputs in the order of DeltaInputs and pads them to whole vec8s, and the width of each."""
+    counts = list(rows.values())
+    plain = torch.arange(sum(counts)).split_with_sizes(counts)
+    by_input = _ungrouped_rows(spec, shard, rows) if spec.grouped else plain
+    order = torch.cat(by_input)
+    missing = -len(order) % VEC8
+    return pad(order, (0, missing), value=-1) if spec.grouped or missing else None, [len(each) for each in by_input]
+
+
+def _ungrouped_rows(spec: DeltaNetSpec, shard: HeadShard, roles: Iterable[str]) -> list[Tensor]:
     """For each input that these grouped projections make, its rows among all of theirs."""
     key_heads, ours = len(shard.kv), slice(shard.skew, shard.skew + len(shard.queries))
     rows: list[Tensor] = []
@@ -81,7 +87,7 @@ def _ungrouped_rows(spec: DeltaNetSpec, shard: HeadShard, roles: Sequence[str], 
     for role in roles:
         key_dim, value_dim = (spec.key_dim, spec.value_dim) if role == "qkvz" else (0, 1)
         widths = [key_dim] * 2 + [shard.group * value_dim] * 2
-        indices = torch.arange(first, first := first + key_heads * sum(widths), device=device)
+        indices = torch.arange(first, first := first + key_heads * sum(widths))
         queries, keys, *by_value_head = indices.view(key_heads, -1).split_with_sizes(widths, dim=1)
         rows += [each.flatten() for each in (queries, keys) if key_dim]
         rows += [each.reshape(-1, value_dim)[ours].flatten() for each in by_value_head]
