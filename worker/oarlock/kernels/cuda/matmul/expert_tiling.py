@@ -52,23 +52,27 @@ def small_tiling(gpu: Gpu, experts: Experts, matrix: Matrix, tokens: int) -> Sma
     routed = max(distinct_experts(routing.experts, routing.top_k, tokens), tokens * routing.top_k / (8 * octets))
     held = math.ceil(round(routed * len(experts.held) / routing.experts, 2))
     groups = held + experts.shared * ceil_div(tokens, 8 * octets)
-    warps, tiles = _warps_and_tiles(gpu.sms, groups, expert_tiles(experts, matrix), _k_block_bytes(matrix), tokens == 1)
+    warps, tiles = _warps_and_tiles(gpu.sms, groups, expert_tiles(experts, matrix), _k_block_bytes(matrix), tokens)
     return SmallTiling(warps, tiles, warps * tiles, octets)
 
 
 @cache
-def _warps_and_tiles(sms: int, groups: int, all_tiles: int, k_block_bytes: int, one_token: bool) -> tuple[int, int]:
+def _warps_and_tiles(sms: int, groups: int, all_tiles: int, k_block_bytes: int, tokens: int) -> tuple[int, int]:
     def microseconds(option: tuple[int, int]) -> float:
-        """For each k-block of the weight."""
+        """For each k-block of the weight. The constants are estimates for an H100."""
         warps, tiles = option
-        items = groups * ceil_div(all_tiles, warps * tiles)
-        # The count of groups is certain only for one token.
-        waves = ceil_div(items, sms) if one_token else items / sms + 0.5
-        return soft_max(items * warps * tiles * k_block_bytes / 3e6, waves * (0.1 + 0.1 * tiles))
+        items, stage_bytes = groups * ceil_div(all_tiles, warps * tiles), warps * tiles * k_block_bytes
+        # With more tokens, the count of groups is too unsure to fit the waves to it.
+        waves = ceil_div(items, sms) if tokens <= 2 else items / sms + 0.5
+        return soft_max(
+            items * stage_bytes / 3e6,  # All loads,
+            waves * stage_bytes / 45e3,  # an SM's,
+            waves * (0.1 + 0.1 * tiles),  # and a turn of the ring.
+        )
 
     # More tokens need more warps to route them.
-    options = [(warps, 1) for warps in range(2 if one_token else 6, 9)]
-    options += [(warps, 2) for warps in range(5 if one_token else 6, 9) if 2 * warps * k_block_bytes < _STAGE_BYTES]
+    options = [(warps, 1) for warps in range(2 if tokens == 1 else 6, 9)]
+    options += [(warps, 2) for warps in range(5 if tokens == 1 else 6, 9) if 2 * warps * k_block_bytes < _STAGE_BYTES]
     return min(options, key=microseconds)
 
 

@@ -193,7 +193,8 @@ class Matmuls:
 
 
 def _gemv_tiling(gpu: Gpu, matrix: Matrix, tokens: int) -> dict[str, int]:
-    owned, room = ceil_div(matrix.rows, TILE_ROWS * gpu.sms), 2 if tokens <= 2 else _GEMV_TOKENS
+    octets = ceil_div(tokens, _GEMV_TOKENS)
+    owned, room = ceil_div(matrix.rows, TILE_ROWS * (gpu.sms // octets)), 2 if tokens <= 2 else _GEMV_TOKENS
     # More tiles at once read x less often, but leave more idle in the last pass, and the ring with fewer stages.
     most = 3 if matrix.tiled and matrix.table is None else 1 if matrix.decoding.code == "CORRECTED" else 2
     tiles = min(range(1, most + 1), key=lambda tiles: ceil_div(owned, tiles) * (tiles + 0.5))
@@ -201,7 +202,7 @@ def _gemv_tiling(gpu: Gpu, matrix: Matrix, tokens: int) -> dict[str, int]:
     return {
         "TILES": tiles,
         "TOKENS": room,
-        "OCTETS": ceil_div(tokens, _GEMV_TOKENS),
+        "OCTETS": octets,
         "X_CHUNKS": 16 if room == 2 and deep else 8 if deep and not matrix.packed else 4,
     }
 
