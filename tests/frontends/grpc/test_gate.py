@@ -13,7 +13,6 @@ import h2.config
 import h2.connection
 import h2.events
 import pytest
-from smg_grpc_proto import vllm_engine_pb2 as vllm
 
 from oarlock import Client
 from oarlock.api import generation_pb2 as pb
@@ -22,19 +21,10 @@ from oarlock.frontends.grpc import gate, parsing
 from oarlock.serving.requests import uploads
 from tests.serving.expect import eventually, health, status
 from tests.serving.stand_in import silent
+from tests.support.wire import HEALTH, OURS, REFLECTION, UNKNOWN, VLLM, field, repeated
 
-OURS, VLLM = "/oarlock.v1.Generation/Stream", "/vllm.grpc.engine.VllmEngine/Generate"
-HEALTH, REFLECTION = "/grpc.health.v1.Health/Check", "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 KEY = [("authorization", "Bearer k")]
 KEYED = {"api_key": ("k", "other")}
-
-
-def field(number, body):
-    """Of a number below 2,048."""
-    wrapped = pb.Choices(texts=["x" * len(body)]).SerializeToString()
-    tag = number << 3 | 2
-    prefix = bytes([tag]) if tag < 128 else bytes([tag & 127 | 128, tag >> 7])
-    return prefix + wrapped[1 : len(wrapped) - len(body)] + body
 
 
 def call(address, path, body, metadata=KEY):
@@ -46,21 +36,20 @@ def call(address, path, body, metadata=KEY):
 def test_a_strangers_request_is_not_read(drive, monkeypatch, path):
     monkeypatch.delattr(gate.Gate, "_read")
     with drive(settings=KEYED) as (client, _), status("UNAUTHENTICATED"):
-        call(client.address, path, field(3, b"") * 4_000_000, metadata=None)
+        call(client.address, path, repeated(OURS, "messages", 4_000_000), metadata=None)
 
 
 def test_entries_are_counted_before_they_are_parsed(drive):
-    many, sampling = limits.MAX_FIELDS + 1, vllm.GenerateRequest.SAMPLING_PARAMS_FIELD_NUMBER
-    choice, bias = vllm.SamplingParams.CHOICE_FIELD_NUMBER, vllm.SamplingParams.LOGIT_BIAS_FIELD_NUMBER
+    many = limits.MAX_FIELDS + 1
     with drive(settings=KEYED) as (client, _):
         for path, body, words in [
-            (OURS, field(3, b"") * many, "messages has too many"),
-            (OURS, field(15, b"\x08\x01") * many, "logit_bias has too many"),
-            (OURS, field(25, field(1, b"") * many), "texts has too many"),
-            (OURS, field(2000, b"") * many, "an unknown field has too many"),
-            (OURS, field(2, b"\1" * (limits.MAX_PACKED_BYTES // 2 + 1)) * 2, "token_ids is too long"),
-            (VLLM, field(sampling, field(choice, field(1, b"") * many)), "choices has too many"),
-            (VLLM, field(sampling, field(bias, b"") * many), "logit_bias has too many"),
+            (OURS, repeated(OURS, "messages", many), "messages has too many"),
+            (OURS, repeated(OURS, "logit_bias", many, b"\x08\x01"), "logit_bias has too many"),
+            (OURS, repeated(OURS, "choices.texts", many), "texts has too many"),
+            (OURS, field(UNKNOWN, b"") * many, "an unknown field has too many"),
+            (OURS, repeated(OURS, "token_ids", 2, bytes(limits.MAX_PACKED_BYTES // 2 + 1)), "token_ids is too long"),
+            (VLLM, repeated(VLLM, "sampling_params.choice.choices", many), "choices has too many"),
+            (VLLM, repeated(VLLM, "sampling_params.logit_bias", many), "logit_bias has too many"),
             (OURS, b"\xff", "not a valid oarlock.v1.GenerateRequest"),
             (OURS, b"\xff" * 2 * many, "not a valid oarlock.v1.GenerateRequest"),
             (HEALTH, field(1, b"x" * 5000), "the limit is 4096"),
@@ -86,8 +75,7 @@ def test_counting_agrees_with_protobuf_and_survives_any_damage():
 
 @pytest.mark.parametrize("path", [OURS, VLLM])
 def test_a_refused_request_is_freed_at_once(drive, path):
-    number = 1 if path == OURS else vllm.GenerateRequest.TEXT_FIELD_NUMBER
-    body = field(number, b"a" * (limits.MAX_PROMPT_CHARACTERS + 1))
+    body = repeated(path, "prompt" if path == OURS else "text", 1, b"a" * (limits.MAX_PROMPT_CHARACTERS + 1))
     with drive(settings=KEYED) as (client, _), ExitStack() as stack:
         gc.collect()
         gc.disable(), stack.callback(gc.enable)
@@ -111,12 +99,12 @@ def test_a_request_that_never_arrives_is_timed_out_and_holds_up_no_other_client(
             with status("INVALID_ARGUMENT", "did not arrive within 1 s"):
                 next(each)
         over.set()
-        assert not crew.driver.service.uploads._turns
+        assert not crew.driver.service.uploads._senders
 
 
 def test_open_calls_hold_a_bounded_number_of_bytes(drive, monkeypatch):
     monkeypatch.setattr(uploads, "MAX_HELD_BYTES", 4 << 20)
-    padded = pb.GenerateRequest(prompt="a").SerializeToString() + field(2000, bytes(7 << 18))
+    padded = pb.GenerateRequest(prompt="a").SerializeToString() + field(UNKNOWN, bytes(7 << 18))
     with drive(silent, settings=KEYED) as (client, replica), grpc.insecure_channel(client.address) as channel:
         start = channel.unary_stream(OURS)
         first = start(padded, metadata=KEY)

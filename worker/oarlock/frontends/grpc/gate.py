@@ -87,6 +87,7 @@ class Gate(grpc.aio.ServerInterceptor):
         async def requests() -> AsyncIterator[Message]:
             while (body := await self._read(context, stranger, limits.KEYLESS_UPLOAD_SECONDS)) is not None:
                 if len(body) > _MAX_KEYLESS_BYTES:
+                    self._service.uploads.trim_soon()
                     raise InvalidArgument(f"the request has {len(body)} bytes; the limit is {_MAX_KEYLESS_BYTES}")
                 yield await parse_request(body, kind)
 
@@ -105,11 +106,13 @@ class Gate(grpc.aio.ServerInterceptor):
 
     async def _read(self, context: Any, caller: Caller, seconds: float) -> bytes | None:
         try:
-            async with asyncio.timeout(seconds), self._service.uploads.turn(caller):
-                body = await context.read()
+            async with asyncio.timeout(seconds), self._service.uploads.turn(caller) as sender:
+                if not isinstance(body := await context.read(), bytes):
+                    return None
+                await sender.pace(len(body))
+                return body
         except TimeoutError:
             raise InvalidArgument(f"the request did not arrive within {seconds:g} s") from None
-        return body if isinstance(body, bytes) else None
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

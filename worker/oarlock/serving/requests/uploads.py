@@ -1,6 +1,7 @@
 """Bounds the memory that request bodies take, while they arrive and while their calls are open."""
 
 import asyncio
+import ctypes
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -9,30 +10,46 @@ from oarlock.api.limits import MAX_HELD_BYTES, MAX_OPEN_CALLS, MAX_UPLOADS, UNCO
 from oarlock.serving.access import Caller
 from oarlock.serving.errors import CallError, ErrorKind
 
+_BYTES_A_SECOND = 64 << 20  # Of one client's large bodies.
+_TRIM_SECONDS = 1.0
+
+
+class Sender:
+    """One client, while it has bodies to send."""
+
+    def __init__(self) -> None:
+        self.uploads = 0  # With those that wait for a turn.
+        self.turns = asyncio.Semaphore(MAX_UPLOADS)
+        self._resting = asyncio.Lock()
+
+    async def pace(self, body_bytes: int) -> None:
+        """Spreads large bodies out, since the loop stands still while each is copied and parsed."""
+        if body_bytes > UNCOUNTED_BODY_BYTES:
+            async with self._resting:
+                await asyncio.sleep((body_bytes - UNCOUNTED_BODY_BYTES) / _BYTES_A_SECOND)
+
 
 class Uploads:
     def __init__(self) -> None:
-        self._turns: dict[int, asyncio.Semaphore] = {}  # This and the next two are by client.
-        self._uploads: Counter[int] = Counter()  # With those that wait for a turn.
+        self._senders: dict[int, Sender] = {}  # By client, as is the next.
         self._held: Counter[int] = Counter()
         self._all_held = 0
+        self._trim: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
-    async def turn(self, caller: Caller) -> AsyncIterator[None]:
+    async def turn(self, caller: Caller) -> AsyncIterator[Sender]:
         """Read a body of unknown size within it. Flow control holds back the client's other bodies."""
-        client = caller.client
-        if self._uploads[client] >= MAX_OPEN_CALLS:
+        sender = self._senders.setdefault(caller.client, Sender())
+        if sender.uploads >= MAX_OPEN_CALLS:
             raise CallError(ErrorKind.RESOURCE_EXHAUSTED, f"this client has {MAX_OPEN_CALLS} requests yet to be read")
-        if client not in self._turns:
-            self._turns[client] = asyncio.Semaphore(MAX_UPLOADS)
-        self._uploads[client] += 1
+        sender.uploads += 1
         try:
-            async with self._turns[client]:
-                yield
+            async with sender.turns:
+                yield sender
         finally:
-            self._uploads[client] -= 1
-            if not self._uploads[client]:
-                del self._uploads[client], self._turns[client]
+            sender.uploads -= 1
+            if not sender.uploads:
+                del self._senders[caller.client]
 
     @contextmanager
     def hold(self, caller: Caller, body_bytes: int) -> Iterator[None]:
@@ -55,3 +72,12 @@ class Uploads:
             self._held[client] -= size
             if not self._held[client]:
                 del self._held[client]
+            if size:
+                self.trim_soon()
+
+    def trim_soon(self) -> None:
+        """Gives the memory of large bodies back to the system once they stop coming. malloc would keep it."""
+        if self._trim:
+            self._trim.cancel()
+        loop = asyncio.get_running_loop()
+        self._trim = loop.call_later(_TRIM_SECONDS, loop.run_in_executor, None, ctypes.CDLL(None).malloc_trim, 0)
