@@ -4,7 +4,7 @@ import signal
 import sys
 from importlib import import_module
 
-from oarlock.cli.logs import start_logging
+from oarlock.cli.logs import flush_log, start_logging
 from oarlock.core.errors import OarlockError
 
 # Each module has add_arguments(parser) and run(args) -> int. Only the chosen one is imported.
@@ -36,6 +36,7 @@ def main() -> int:
         message = str(error)
     except KeyboardInterrupt:
         return _INTERRUPTED
+    flush_log()
     print(f"oarlock: {message}", file=sys.stderr)
     return 1
 
