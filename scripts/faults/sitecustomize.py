@@ -38,7 +38,12 @@ def _arm(*_: object) -> None:
     usual = Runner.launch
 
     def launch(runner: Runner, plan: Any) -> None:
-        if any(row.start != CONTINUE for row in plan.segments) != (phase == "prefill"):
+        if not plan.segments or any(row.start != CONTINUE for row in plan.segments) != (phase == "prefill"):
+            return usual(runner, plan)
+        if kind == "diverge":
+            Runner.launch, state, slot = usual, runner._decoder.context.backend.state, plan.segments[0].slot
+            state.history[slot, state.lengths[slot]] ^= 1
+            (folder / "fired").write_text(str(time.time()))
             return usual(runner, plan)
         Collectives.all_reduce = fire  # The other ranks are left waiting in it.
         usual(runner, plan)

@@ -1,10 +1,12 @@
 """The commands as a user runs them, each with a Ray of its own."""
 
 import ipaddress
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -50,10 +52,13 @@ def test_generate_takes_a_constraint(smol_folder):
     assert (finished.returncode, finished.stdout) == (0, "Paris\n"), finished.stderr
 
 
-def test_serve_stays_on_loopback_and_keeps_torch_out_of_the_driver(tiny):
+def test_serve_stays_on_loopback_keeps_torch_out_of_the_driver_and_obeys_signals(tiny, tmp_path):
+    (keys := tmp_path / "keys").write_text("kept\nrevoked")
+    flags = "--gpus=2", "--kv-tokens=4096", "--drain-seconds=5", f"--api-key-file={keys}"
     with (
-        serving(tiny, "--gpus=2", "--kv-tokens=4096", "--drain-seconds=5") as (server, address, children),
-        Client(address) as client,
+        serving(tiny, *flags) as (server, address, children),
+        Client(address, api_key="kept") as client,
+        Client(address, api_key="revoked") as revoked,
     ):
         assert health(address) == "SERVING"
         assert (client.model_info().ranks, client.model_info().max_context) == (2, 4096)
@@ -63,6 +68,12 @@ def test_serve_stays_on_loopback_and_keeps_torch_out_of_the_driver(tiny):
         assert sum(each.status == psutil.CONN_LISTEN for each in sockets) > 4
         assert [end for each in sockets for end in (each.laddr, each.raddr) if end and not is_loopback(end.ip)] == []
         assert not any("dashboard.py" in " ".join(child.cmdline()) for child in children)
+
+        revoked.status()
+        keys.write_text("kept")
+        server.send_signal(signal.SIGHUP)
+        with status("UNAUTHENTICATED"):
+            eventually(lambda: not revoked.status())
 
         stream, short = client.stream(**ENDLESS), client.stream(**ENDLESS, max_tokens=20)
         next(stream), next(short)
@@ -128,6 +139,16 @@ def test_what_cannot_be_served_is_refused_in_one_line(tiny, tmp_path):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         assert_one_line(oarlock("serve", tiny, f"--ray-address=127.0.0.1:{deaf.getsockname()[1]}"), "cannot reach")
+
+
+@pytest.mark.parametrize("options", ["size=64k", "nr_inodes=3", "ro"])
+def test_a_temporary_folder_with_no_room_is_named_in_one_line(tiny, options):
+    with tempfile.TemporaryDirectory(dir="/tmp") as small:
+        mount = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {options} none {small} && exec "$@"', "sh"]
+        if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
+            pytest.skip("cannot mount a file system; that takes root")
+        command = [*mount, "env", f"TMPDIR={small}", *COMMAND, "serve", tiny]
+        assert_one_line(subprocess.run(command, capture_output=True, text=True), f"the temporary folder {small}")
 
 
 def test_without_the_server_extra_the_command_says_how_to_get_it():

@@ -12,7 +12,7 @@ from oarlock.launch.rehearsal import check_fit, rehearse
 from oarlock.weights.sources.locate import locate
 from tests.cli.process import oarlock
 from tests.cli.test_plan import run_plan
-from tests.serving.toy import write_toy
+from tests.serving.toy import VOCAB_SIZE, write_toy
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.hub import NAME, local_hub
@@ -28,7 +28,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def model(tmp_path):
-    return write_toy(write_tiny_llama(tmp_path / "model"), {"config.json": None})
+    return write_toy(write_tiny_llama(tmp_path / "model", vocab_size=VOCAB_SIZE), {"config.json": None})
 
 
 def drop_a_tensor(model):

@@ -5,7 +5,9 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -29,8 +31,11 @@ def test_a_checkpoint_that_a_rank_cannot_load_is_explained_in_one_line(serve, tm
     assert "\n" not in str(caught.value)
 
 
-def test_a_stream_outlives_its_only_replica_and_ends_only_when_none_can_be_rebuilt(serve, tmp_path, monkeypatch):
+def test_a_stream_outlives_its_replica_swapped_files_and_a_frozen_ray_but_not_the_weights(serve, tmp_path, monkeypatch):
+    other = write_tiny_llama(tmp_path / "other", seed=1, rope_theta=7.0)
     model = LlamaForCausalLM.from_pretrained(write_tiny_llama(tmp_path), dtype=torch.float32)
+    os.link(tmp_path / "model.safetensors", original := tmp_path / "original")
+    [head] = [child for child in psutil.Process().children() if child.name() == "gcs_server"]
     monkeypatch.setattr("oarlock.launch.supervisor._FAILED_LOADS_TO_GIVE_UP", 1)
     options = {"token_ids": [5], "max_tokens": 400, "ignore_eos": True, "logprobs": 0}
 
@@ -43,6 +48,8 @@ def test_a_stream_outlives_its_only_replica_and_ends_only_when_none_can_be_rebui
     ):
         stream = client.stream(**options)  # Unseeded, so the ranks must agree on the noise.
         chunks = [next(stream)]
+        for name in ("model.safetensors", "config.json"):
+            os.replace(other / name, tmp_path / name)
         kill_rank_1()
         eventually(lambda: health(client.address) == "NOT_SERVING")
         chunks += stream
@@ -55,8 +62,16 @@ def test_a_stream_outlives_its_only_replica_and_ends_only_when_none_can_be_rebui
 
         stream = client.stream(**options)
         next(stream)
-        (tmp_path / "model.safetensors").write_bytes(b"")
-        kill_rank_1()
+        original.write_bytes(b"")
+        head.suspend()
+        try:
+            kill_rank_1()
+            eventually(lambda: client.status(timeout=10).replicas[0].restarts == 2)
+            for _ in range(10):  # The rebuild now waits for Ray.
+                assert health(client.address) == "NOT_SERVING"
+                time.sleep(0.1)
+        finally:
+            head.resume()
         with status("UNAVAILABLE"):
             list(stream)
 
@@ -93,6 +108,15 @@ def test_no_stream_is_lost_to_ranks_that_die_raise_stop_or_hang(pytestconfig, tm
         blamed = {"kill": f"rank {rank} died", "exception": f"rank {rank} failed", "stop": f"rank {rank} hung"}
         assert f"Rebuilding replica {replica}: {blamed.get(kind, 'a step hung')}" in finished.stderr
         assert float(seconds) < 10 or phase == "loading"  # NCCL and gloo would wait for many minutes.
+
+
+@pytest.mark.full
+def test_a_healthy_replica_serves_while_rays_head_is_frozen_and_once_it_is_dead(pytestconfig, tmp_path):
+    flags = "--faults=1 --kinds=head --replicas=2 --device=cpu --streams=4 --rest-seconds=0.3 --max-streams=8"
+    command = [sys.executable, pytestconfig.rootpath / "scripts/chaos.py", write_tiny_llama(tmp_path), *flags.split()]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert float(re.search(r"dead head .* longest pause ([\d.]+) s", finished.stdout)[1]) < 8  # --hang-seconds
 
 
 def test_the_cause_sorts_before_its_consequences():

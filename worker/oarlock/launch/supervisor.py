@@ -56,6 +56,8 @@ def _find_full_folder() -> str:
 
 async def _run(ranks: RankGroup, slot: ReplicaSlot, fleet: Fleet, model: ServedModel, cluster: Cluster) -> str:
     """Returns why the group stopped."""
+    if cluster.scratch:
+        await asyncio.to_thread(check_temporary_room)
     await ranks.place(with_all_replicas=not fleet.opened)
     log.info("Loading %s on %s", model.settings.model, ", ".join(ranks.devices))
     cause = "a rank closed its channel to the driver"

@@ -1,5 +1,6 @@
 """The Ray actor that is one rank."""
 
+import gc
 import os
 import socket
 from contextlib import ExitStack, closing
@@ -51,8 +52,11 @@ class Rank:
                     stack.enter_context(naming_source(folder, manifest.source))
                 draft = str(folders[1]) if config.settings.draft else None
                 config = replace(config, folder=str(folders[0]), settings=replace(config.settings, draft=draft))
+                gc.disable()  # Collections would take a sixth of torch's import, and find nothing.
                 from oarlock.engine.rank import run_rank  # Only now: torch reads the environment as it is imported.
 
+                gc.freeze()
+                gc.enable()
                 run_rank(config, control)
         except OarlockError as error:
             return Failure(Evidence.EXPLAINED, str(error))
