@@ -13,7 +13,7 @@ from tests.serving.toy import write_toy
 from tests.support import syntaxes
 
 _HIDDEN, _HEAD = 1024, 64  # A one-hot vector leaves the norm as 32 times itself.
-_LOGIT, _MARGIN, _PENALTY = 120, 3, 8
+_LOGIT, _MARGIN, _PENALTY = 250, 2, 16
 
 
 def write_scripted(folder, name, reply, after_results=None):

@@ -6,6 +6,7 @@ import grpc
 
 from oarlock.cli.flags import add_settings, read_settings
 from oarlock.cli.logs import start_logging
+from oarlock.cli.printer import Printer
 from oarlock.cli.private import private_settings
 from oarlock.cli.sampling import add_sampling, read_sampling
 from oarlock.client import AsyncClient, InvalidRequest
@@ -28,11 +29,13 @@ def run(args: argparse.Namespace) -> int:
     start_logging(settings.log_format)
 
     async def answer(driver: Driver) -> None:
+        printer = Printer(stdout, plain=not stdout.isatty())
         async with AsyncClient(driver.address, api_key=key) as client:
             if chat := (await client.model_info()).has_chat_template and not args.raw:
                 options["messages"] = [{"role": "user", "content": args.prompt}]
             async for chunk in client.stream(None if chat else args.prompt, **options):
-                print(chunk.text, end="\n" if chunk.finish_reason else "", file=stdout, flush=True)
+                printer.show(chunk)
+        printer.end()
 
     try:
         with suppress(BrokenPipeError), redirect_stdout(sys.stderr):  # Ray prints its workers' output.

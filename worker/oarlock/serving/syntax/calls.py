@@ -80,7 +80,7 @@ class CallSyntax(ABC):
             inside += f" ({GAP} {lark.spaced(lark.marker(self.separator), call)})*"
         group = lark.rule(lark.spaced(inside, close))
         more = f" ({GAP} {lark.marker(first)} {group})*" if parallel and self.separator is None else ""
-        return f"{opening} {group}{more}"
+        return f"{opening} {group}{more} {GAP}"
 
     def free_text(self, lark: Lark, but: str = "") -> str:
         """Text in which no call begins."""

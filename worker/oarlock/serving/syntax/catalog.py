@@ -20,7 +20,7 @@ HARMONY = HarmonyCalls(name="openai", clues=("<|channel|>", "<|message|>"), ends
 HERMES = JsonCalls(name="hermes", clues=("<tool_call>",), open="<tool_call>", close="</tool_call>")
 LLAMA = BareCalls(
     name="llama3_json",
-    clues=('"parameters":', '{"name":'),
+    clues=('{"name": "probe", "parameters":',),  # From ChatTemplate.example.
     open="<|python_tag|>",
     arguments_key="parameters",
     ends=("<|eom_id|>",),
@@ -63,18 +63,24 @@ MINIMAX = XmlCalls(
     separator="",
 )
 _DSML = "\uff5cDSML\uff5c"  # DeepSeek's markers have full-width bars.
-DEEPSEEK_XML = replace(
-    MINIMAX,
-    name="deepseek_v32",
-    clues=(_DSML, "function_calls"),
-    open=f"<{_DSML}function_calls>",
-    close=f"</{_DSML}function_calls>",
-    call_open=f'<{_DSML}invoke name="',
-    key_open=f'<{_DSML}parameter name="',
-    value_close=f"</{_DSML}parameter>",
-    call_close=f"</{_DSML}invoke>",
-    flags_strings=True,
-)
+
+
+def _deepseek_xml(name: str, group: str, space: str = "") -> XmlCalls:
+    return replace(
+        MINIMAX,
+        name=name,
+        clues=(f"{_DSML}{group}>",),
+        open=f"<{_DSML}{group}>",
+        close=f"</{_DSML}{group}>",
+        call_open=f'<{_DSML}{space}invoke name="',
+        key_open=f'<{_DSML}{space}parameter name="',
+        value_close=f"</{_DSML}{space}parameter>",
+        call_close=f"</{_DSML}{space}invoke>",
+        flags_strings=True,
+    )
+
+
+DEEPSEEK_XML = _deepseek_xml("deepseek_v32", "function_calls")
 _DEEPSEEK = "<\uff5ctool▁{}\uff5c>".format
 _DEEPSEEK_V31 = HeadedCalls(
     name="deepseek_v31",
@@ -103,9 +109,8 @@ CALL_SYNTAXES: list[CallSyntax] = [
     GLM,
     MINIMAX,
     DEEPSEEK_XML,
-    replace(
-        DEEPSEEK_XML, name="deepseek_v4", clues=(_DSML,), open=f"<{_DSML}tool_calls>", close=f"</{_DSML}tool_calls>"
-    ),
+    _deepseek_xml("deepseek_v41", " calls", " "),
+    _deepseek_xml("deepseek_v4", "tool_calls"),
     replace(
         _DEEPSEEK_V31,
         name="deepseek_v3",
@@ -152,6 +157,7 @@ _CALL_ALIASES = {
     "deepseek_v3": "deepseek",
     "deepseek_v31": "deepseek31",
     "deepseek_v32": "deepseek32",
+    "deepseek_v41": "deepseek_v4.1",
     "kimi_k2": "kimik2",
     "mistral": "mistral_v13",
     "none": "passthrough plain",
@@ -177,7 +183,7 @@ def choose_syntax(
     added_tokens: Mapping[str, int],
     special_ids: frozenset[int],
 ) -> ReplySyntax:
-    """By the flags, the response template, the chat template and the family, in that order."""
+    """By the flags, the response template, the chat template and what it writes, and the family, in that order."""
     fields = (response_template or {}).get("fields", {})
     thinking_field = next((fields[name] for name in REASONING_FIELDS if name in fields), None)
     evidence = chat_template.replace('\\"', '"')
@@ -243,5 +249,6 @@ def _declared_calls(field: dict[str, Any]) -> CallSyntax | None:
                 return JsonCalls(
                     name=f"{open.strip()} of the response template", open=open.strip(), close=close.strip()
                 )
-    known = _calls_in(template_text(field), CALL_SYNTAXES)
+    text = template_text(field)
+    known = _calls_in(text, CALL_SYNTAXES) or (LLAMA if '"parameters":' in text else None)
     return known if field.get("content") == ("xml-inline" if isinstance(known, XmlCalls) else "json") else None

@@ -26,7 +26,7 @@ class ChatFormat:
         except InvalidArgument as error:
             raise StartupError(str(error)) from error
         added, special_ids = encoder.added_tokens, encoder.special_ids
-        source = self.tool_template.source if self.tool_template else ""
+        source = self.tool_template.source + self.tool_template.example if self.tool_template else ""
         family = str(read_json(folder / "config.json").get("model_type", ""))
         declared = encoder.pretrained.response_template
         try:

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
@@ -40,7 +41,8 @@ class ChatTemplate:
         from transformers.utils import chat_template_utils as library
 
         self.source = source
-        self._pretrained = pretrained
+        self._tokens: dict[str, Any] = pretrained.special_tokens_map
+        self._run: Any = library.render_jinja_template
         self._defaults = defaults
         try:
             self.variables: frozenset[str] = library._get_template_variables(source)
@@ -55,6 +57,8 @@ class ChatTemplate:
 
         self._takes_later_system = self._takes_parallel_calls = self._takes_long_ids = self._takes_objects = True
         self._roles_with_parts = {"system", "user", "assistant"}
+        self._takes_text_with_calls = True
+        self.example = ""  # A chat with a tool call, as it writes one.
         self._probe()
 
     @property
@@ -112,11 +116,10 @@ class ChatTemplate:
             messages = _system_first(messages)
         if not self._takes_parallel_calls:
             messages = _one_call_a_turn(messages)
-        chat = self._mark([self._as_dict(message) for message in messages])
-        text: str = self._pretrained.apply_chat_template(
-            chat, self._mark(tools) or None, chat_template=self.source, tokenize=False, **self._mark(options)
-        )
-        return text
+        # This is the middle of apply_chat_template, whose beginning would drop a null content.
+        chat, options = self._mark([self._as_dict(message) for message in messages]), self._mark(options)
+        [text], _ = self._run([chat], self._mark(tools) or None, chat_template=self.source, **self._tokens | options)
+        return str(text)
 
     def _mark(self, value: Any) -> Any:
         """transformers' own pass leaves keys out."""
@@ -133,6 +136,7 @@ class ChatTemplate:
             fields["reasoning_content"] = message.reasoning
         if message.tool_calls:
             fields["tool_calls"] = [self._call(call) for call in message.tool_calls]
+            fields["content"] = fields["content"] if self._takes_text_with_calls else None
         if message.tool_call_id:
             fields["tool_call_id"] = self._id(message.tool_call_id)
         return fields | {"name": message.name} if message.name else fields
@@ -174,10 +178,13 @@ class ChatTemplate:
             results = [ChatMessage("tool", "!", tool_call_id=call_id) for call_id in ids]
             return rendered(_ASK, ChatMessage("assistant", tool_calls=calls), *results)
 
-        if not loop("123456789"):  # DeepSeek's adds the arguments to a string.
-            self._takes_objects = False
-            self._takes_objects = not loop("123456789")
-        if "argument-123456789" in loop("123456789"):
+        # DeepSeek's add the arguments to a string, and the oldest write calls only where the content is null.
+        for form in (*product((True, False), repeat=2), (True, True)):
+            self._takes_objects, self._takes_text_with_calls = form
+            self.example = loop("123456789")
+            if "argument-123456789" in self.example:
+                break
+        if "argument-123456789" in self.example:
             self._takes_long_ids = bool(loop("call_with_a_long_id"))
             self._takes_parallel_calls = "argument-987654321" in loop("123456789", "987654321")
         if "early" in rendered(ChatMessage("system", "early"), _ASK):
