@@ -251,9 +251,6 @@ __device__ void run_items(const Args& args, int warp, Shared& shared) {
     Matrix matrix;
     matrix.take(shared);
     if (has_next) request_matrix(next, shared);
-#if TMA
-    if (PREFETCH && threadIdx.x == 0 && index + 2 < item_count) prefetch_bulk(shared.items[index + 2].matrix, sizeof(shared.matrix));
-#endif
     replay(item, matrix, shared);
     await_previous_kernel();
 

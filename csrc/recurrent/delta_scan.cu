@@ -118,17 +118,9 @@ struct Matrix {
     }
   }
 
-  // products = matrix [keys, queries]^T. Where that can run by itself, `meanwhile` is called as it does.
-  template <class Work> __device__ void multiply(float (&products)[2 * OCTETS][4], const Stage& stage, Work meanwhile) const {
-    Operands<KEY_STEPS> a(sums);
-#if WGMMA && USE_WGMMA
-    pin(products), pin(a.steps), wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < KEY_STEPS; step++) wgmma<2 * TOKENS>(products, a.steps[step], stage.keys_then_queries, tma_tiles_offset<2 * TOKENS>(0, 2 * step));
-    wgmma_commit();
-    meanwhile();
-    wgmma_wait(), pin(products), pin(a.steps);
-#else
+  // products = matrix [keys, queries]^T
+  __device__ void multiply(float (&products)[2 * OCTETS][4], const Stage& stage) const {
+    const Operands<KEY_STEPS> a(sums);
 #pragma unroll
     for (int step = 0; step < KEY_STEPS; step++)
 #pragma unroll
@@ -137,33 +129,16 @@ struct Matrix {
         load_matrices(b, stage.keys_then_queries + tma_tiles_offset<2 * TOKENS>(8 * n + lane_id() % 8 + lane_id() / 16 * 8, 2 * step + lane_id() / 8 % 2));
         mma(products[n], a.steps[step], b[0], b[1]), mma(products[n + 1], a.steps[step], b[2], b[3]);
       }
-    meanwhile();
-#endif
-  }
-
-  // matrix += updates keys, likewise.
-  template <class Work> __device__ void add(Operands<TOKENS / 16> updates, const Stage& stage, Work meanwhile) {
-#if WGMMA && USE_WGMMA
-    pin(sums), pin(updates.steps), wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < TOKENS / 16; step++) wgmma<KEY_DIM, true>(sums, updates.steps[step], stage.keys_then_queries, 16 * step * TMA_ROW_BYTES);
-    wgmma_commit();
-    meanwhile();
-    wgmma_wait(), pin(sums), pin(updates.steps);
-#else
-    sum_over_tokens<KEY_DIM, 2 * TOKENS, false>(sums, updates, stage.keys_then_queries, 0);
-    meanwhile();
-#endif
   }
 };
 
 // Element i of a thread's sums for an octet of tokens is of this token.
 __device__ int token_of(int octet, int i) { return 8 * octet + lane_id() % 4 * 2 + i % 2; }
 
-template <class Work> __device__ void take_chunk(Matrix& matrix, const Stage& stage, Outputs& outputs, int warp, Work meanwhile) {
+__device__ void take_chunk(Matrix& matrix, const Stage& stage, Outputs& outputs, int warp) {
   float products[2 * OCTETS][4] = {}, updates[OCTETS][4] = {}, to_end[OCTETS][2];
   float(*errors)[4] = products, (*results)[4] = products + OCTETS;
-  matrix.multiply(products, stage, meanwhile);
+  matrix.multiply(products, stage);
 #pragma unroll
   for (int n = 0; n < OCTETS; n += 2) {
     uint32_t values[4];
@@ -178,17 +153,15 @@ template <class Work> __device__ void take_chunk(Matrix& matrix, const Stage& st
     }
   }
   sum_over_tokens<TOKENS, TOKENS, true>(updates, Operands<TOKENS / 16>(errors), stage.mixing, 0);
-  const Operands<TOKENS / 16> undecayed(updates);
+  sum_over_tokens<TOKENS, TOKENS, true>(results, Operands<TOKENS / 16>(updates), stage.mixing, OCTETS);
   const float whole = stage.decays[0][2];
 #pragma unroll
   for (int i = 0; i < KEY_DIM / 2; i++) matrix.sums[i / 4][i % 4] *= whole;
 #pragma unroll
   for (int i = 0; i < 4 * OCTETS; i++) updates[i / 4][i % 4] *= to_end[i / 4][i % 2];
-  matrix.add(Operands<TOKENS / 16>(updates), stage, [&] {
-    sum_over_tokens<TOKENS, TOKENS, true>(results, undecayed, stage.mixing, OCTETS);
+  sum_over_tokens<KEY_DIM, 2 * TOKENS, false>(matrix.sums, Operands<TOKENS / 16>(updates), stage.keys_then_queries, 0);
 #pragma unroll
-    for (int i = 0; i < 4 * OCTETS; i++) outputs[token_of(i / 4, i)][Matrix::row(i / 2 % 2)] = results[i / 4][i % 4];
-  });
+  for (int i = 0; i < 4 * OCTETS; i++) outputs[token_of(i / 4, i)][Matrix::row(i / 2 % 2)] = results[i / 4][i % 4];
 }
 
 // A warp's tokens of one chunk, whose gates load long before they are needed.
@@ -233,14 +206,12 @@ __device__ void run_item(const Args& args, const Item& item, int warp, Shared& s
   int chunk = 0;
   for (; item.chunk_start(chunk) < item.stop; chunk++) {
     await_copy_groups<STAGES - 2>();
-    fence_async_proxy();
     __syncthreads();
     if (item.chunk_start(chunk) == snapshot) matrix.store(snapshot_piece_at(rule.matrices, item.slot, item.head));
-    take_chunk(matrix, shared.stages[chunk % STAGES], shared.outputs[chunk % 2], warp, [&] {
-      request_chunk(args, item, chunk + STAGES - 1, shared);
-      previous.finish(rule, item.head, shared.outputs[1 - chunk % 2], shared.gain, warp);
-      previous = Finisher(rule, item, chunk, warp);
-    });
+    request_chunk(args, item, chunk + STAGES - 1, shared);
+    take_chunk(matrix, shared.stages[chunk % STAGES], shared.outputs[chunk % 2], warp);
+    previous.finish(rule, item.head, shared.outputs[1 - chunk % 2], shared.gain, warp);
+    previous = Finisher(rule, item, chunk, warp);
   }
   matrix.store(stored);
   __syncthreads();

@@ -16,7 +16,6 @@ from oarlock.kernels.state import DeviceState, StepShape
 
 HEAD_DIM_UNIT, MAX_HEAD_DIM, MAX_TAPS = 64, 128, 5
 _CHUNK_TOKENS = constant("DELTA_CHUNK_TOKENS")
-TUNING = {"PREFETCH": 0, "USE_WGMMA": 0}
 
 
 class DeltaRule:
@@ -38,7 +37,7 @@ class DeltaRule:
         out: Tensor,
     ) -> Activations:
         state, gpu, chained = self._state, self._launcher.gpu, shape.tokens <= CHAIN_TOKENS
-        defines = {"KEY_DIM": heads.spec.key_dim, "VALUE_DIM": heads.spec.value_dim, "TAPS": heads.spec.taps} | TUNING
+        defines = {"KEY_DIM": heads.spec.key_dim, "VALUE_DIM": heads.spec.value_dim, "TAPS": heads.spec.taps}
         rule, inverse_perm = self._rule_argument(inputs, heads, pieces, out), inverse_perm if chained else None
         if shape.prefill:
             self._run_chunks(defines, rule, heads, shape.tokens)
