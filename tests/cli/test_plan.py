@@ -41,7 +41,7 @@ def run_plan(*arguments):
 
 def tables(output):
     """The kernels, the memory and the streams, each a list of rows by column name."""
-    for text in output.split("\n\n"):
+    for text in output.split("\n\n")[:-1]:
         _, names, *rows = (re.split(" {2,}", line) for line in text.splitlines())
         yield [dict(zip(names, row, strict=True)) for row in rows]
 
@@ -56,6 +56,8 @@ def tables(output):
         ("qwen3", projections(writers.modelopt, algorithm="NVFP4"), {}),
         ("mistral", projections(writers.compressed_fp8, block=(128, 128)), {}),
         ("gemma4-multimodal", None, {}),
+        ("deepseek-v3", None, {}),
+        ("gpt-oss", None, {}),
     ],
 )
 def test_the_plan_is_what_a_loaded_decoder_holds(tmp_path, family, write, options):
@@ -163,8 +165,46 @@ def test_what_could_not_be_served_is_refused_by_name(llama_8b, changes, flags, c
     assert not capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("shape", "flags", "parameters", "fewest"),
+    [
+        ("deepseek-v3", ["--gpus=8", "--gpu-memory=139.8"], 671.0e9, 6),
+        ("qwen3-235b-a22b", ["--gpus=4"], 235.1e9, 4),
+    ],
+)
+def test_a_large_mixture_is_sized(tmp_path, shape, flags, parameters, fewest, capsys):
+    """In block FP8 each published parameter takes a byte, and its scales and the replicated parts add a little."""
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape] | {"quantization_config": fp8}))
+    assert run_plan(tmp_path, *flags) == 0
+    output = capsys.readouterr().out
+    _, memory, _ = tables(output)
+    assert 1 < sum(float(row["weights"]) for row in memory) * 1e9 / parameters < 1.08
+    assert f"{flags[0].replace('=', ' ')} leaves KV for" in output and f"--gpus {fewest} is the fewest" in output
+
+
+def test_the_fewest_gpus_have_room_for_the_context(llama_8b, capsys):
+    """Its weights take 16 GB, and 100,000 tokens 13 GB."""
+    for flags, verdict in (
+        (["--gpu-memory=24", "--max-context=8192"], "--gpus 1 is the fewest"),
+        (["--gpu-memory=24", "--max-context=100000"], "--gpus 2 is the fewest"),
+        (["--gpu-memory=1"], "--gpus 1 does not fit.\nNo number of GPUs fits"),
+    ):
+        run_plan(llama_8b, *flags)
+        assert verdict in capsys.readouterr().out
+
+
+def test_a_layer_unlike_the_others_is_planned_apart(tmp_path):
+    def write(name, weight):
+        return name.endswith("2.mlp.up_proj") and writers.gptq(weight)
+
+    quantize(write_tiny_llama(tmp_path, num_hidden_layers=4), folder := tmp_path / "quantized", write)
+    decoder, _ = empty_decoders(Settings(model=""), folder, 0, Recorder(GPUS["sm_90"], torch.bfloat16, tmp_path))
+    assert [each.role for each in decoder.projections if each.matrix.packed] == ["up_proj"]
+
+
 def test_a_missing_tensor_is_found_from_the_headers(tmp_path):
     with edited_tensors(write_tiny_llama(tmp_path)) as tensors:
-        del tensors[f"{K_PROJ}.weight"]
-    with pytest.raises(OarlockError, match=f"{K_PROJ}.weight is missing"):
+        del tensors[name := f"{K_PROJ.replace('0', '1')}.weight"]
+    with pytest.raises(OarlockError, match=f"{name} is missing"):
         run_plan(tmp_path)

@@ -8,7 +8,12 @@ from huggingface_hub.utils import SafetensorsFileMetadata, SafetensorsRepoMetada
 
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.locate import locate, locate_headers
+from oarlock.weights.sources.shards import weight_files
 from tests.weights.helpers import refused
+
+SERIES = [f"model-0000{index}-of-00002.safetensors" for index in (1, 2)]
+STALE = {"model.safetensors.index.json": {"weight_map": {"a": "model-00001-of-00005.safetensors"}}}
+STALE |= {name: {} for name in SERIES}
 
 
 @pytest.fixture
@@ -32,6 +37,7 @@ def hub(tmp_path, monkeypatch):
     [
         {"model.safetensors": {}},
         {"model.safetensors.index.json": {"weight_map": {"a": "part-1.safetensors"}}, "part-1.safetensors": {}},
+        STALE,
     ],
 )
 def test_only_the_needed_files_are_downloaded(hub, weights):
@@ -80,6 +86,17 @@ def test_headers_are_fetched_without_the_weights(hub, tmp_path, tmp_path_factory
     assert (folder / "part-1.safetensors").stat().st_blocks < 1000
     downloaded = locate("owner/name", "v2")
     assert locate_headers("owner/name", "v2", tmp_path_factory.mktemp("scratch")) == downloaded
+
+
+def test_headers_are_fetched_past_a_stale_index(hub, tmp_path_factory, monkeypatch):
+    hub |= STALE
+    absent = errors.RemoteEntryNotFoundError("404", response=MagicMock())
+    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", MagicMock(side_effect=absent))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", MagicMock(return_value=list(hub)))
+    header = MagicMock(return_value=SafetensorsFileMetadata({}, {}))
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
+    folder = locate_headers("owner/name", "v2", tmp_path_factory.mktemp("scratch"))
+    assert [path.name for path in weight_files(folder)] == SERIES
 
 
 def test_local_paths(tmp_path, monkeypatch):

@@ -48,6 +48,17 @@ def test_a_sharded_checkpoint_loads(sharded):
     assert_matches_transformers(sharded)
 
 
+def test_a_stale_index_gives_way_to_a_complete_series_of_shards(sharded):
+    """MLX's converter leaves the index of the model that it read."""
+    want = load_model(sharded)(TOKENS).logits
+    with edited_json(sharded / INDEX) as index:
+        index["weight_map"] = dict.fromkeys(index["weight_map"], "model-00001-of-00099.safetensors")
+    assert torch.equal(load_model(sharded)(TOKENS).logits, want)
+    min(sharded.glob("*.safetensors")).unlink()
+    with refused("model-00001-of-00099.safetensors is missing"):
+        load_model(sharded)
+
+
 @pytest.mark.parametrize("head", ["absent", "copy", "different", "alone"])
 def test_a_tied_head_is_read_as_transformers_reads_it(tmp_path, head):
     write_tiny_llama(tmp_path, tie_word_embeddings=True)

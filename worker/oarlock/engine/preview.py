@@ -1,6 +1,6 @@
 """Loads a model with no data and no GPU, to see what each rank would hold and which kernels it would run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -14,12 +14,14 @@ from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import Matrix
 from oarlock.kernels.state import StepShape
 from oarlock.models.decoder import Decoder
+from oarlock.models.layers.latent import LatentAttention
 from oarlock.models.layers.projection import Projection
 from oarlock.models.sharding import Shard
 from oarlock.runner.batch import step_shapes
 
 H100_BYTES = 85 * 10**9
 _CONTEXTS = 1000, 10_000, 100_000
+_USEFUL_CONTEXT = 32768
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +35,14 @@ class MatmulChoice:
 
 
 def empty_decoders(
-    settings: Settings, folder: Path, rank: int, launcher: Launcher | None
+    settings: Settings, folder: Path, rank: int, launcher: Launcher | None, gpu_bytes: int = H100_BYTES
 ) -> tuple[Decoder, Decoder | None]:
     """The model, and any draft model."""
     device = torch.device("meta")
     decoder, draft = load_decoders(
         settings, folder, device, Collectives(Shard(rank, settings.gpus), device, ""), launcher
     )
-    add_self_draft(decoder, int(H100_BYTES * settings.gpu_memory_fraction) - sum(memory_needs(decoder).values()))
+    add_self_draft(decoder, int(gpu_bytes * settings.gpu_memory_fraction) - sum(memory_needs(decoder).values()))
     return decoder, draft
 
 
@@ -66,14 +68,41 @@ def stream_counts(decoder: Decoder, spare: int) -> dict[int, int]:
     return {each: min(limits.layout.streams(pages, each), limits.slots) for each in contexts}
 
 
+def kv_room(decoder: Decoder, draft: Decoder | None, gpu_bytes: int) -> int:
+    """The longest context that the KV pool would have room for."""
+    settings, limits = decoder.context.settings, decoder.context.limits
+    spare = int(gpu_bytes * settings.gpu_memory_fraction) - sum(memory_needs(decoder, draft).values())
+    return longest_context(limits, max(0, spare // limits.layout.page_bytes))
+
+
+def needed_context(decoder: Decoder) -> int:
+    """What a model must have room for, to count as fitting."""
+    settings = decoder.context.settings
+    asked = max(settings.max_context or 0, settings.kv_tokens or 0)
+    return asked or min(decoder.spec.max_context, _USEFUL_CONTEXT)
+
+
 def choices(decoder: Decoder) -> list[MatmulChoice]:
     """One for each matmul."""
     shapes = step_shapes(decoder.context.limits, adapters=False)
     decode, prefill = ([shape for shape in shapes if shape.decoding == phase] for phase in (True, False))
-    return [
-        MatmulChoice(each.role, _describe(each.matrix), _ranges(each, decode), _ranges(each, prefill))
-        for each in decoder.projections
+    by_projection = {
+        each: MatmulChoice(each.role, _describe(each.matrix), _ranges(each, decode), _ranges(each, prefill))
+        for each in set(decoder.projections)
+    }
+    for block in decoder.blocks:
+        if isinstance(block, LatentAttention):
+            by_projection[block.kv_b] = replace(
+                by_projection[block.kv_b], decode="absorbed", prefill="absorbed or expanded"
+            )
+    routed = [
+        MatmulChoice(
+            role, f"{each.count} x {_describe(replace(matrix, rows=matrix.rows // each.count))}", "routed", "routed"
+        )
+        for each in decoder.experts
+        for role, matrix in (("experts' gate_proj+up_proj", each.gate_up), ("experts' down_proj", each.down))
     ]
+    return [*(by_projection[each] for each in decoder.projections), *routed]
 
 
 def _describe(matrix: Matrix) -> str:

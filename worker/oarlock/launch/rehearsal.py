@@ -5,7 +5,9 @@
 
 import sys
 import tempfile
-from contextlib import ExitStack, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -15,10 +17,11 @@ from oarlock.core.errors import CheckpointError, OarlockError, StartupError
 from oarlock.core.files import read_json
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.settings import Settings
-from oarlock.engine.preview import empty_decoders, memory_needs
+from oarlock.engine.preview import H100_BYTES, empty_decoders, memory_needs
 from oarlock.kernels.cuda.runtime.gpu import H100
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.launch.checks import check_model
+from oarlock.models.checks import check_rank_count
 from oarlock.models.decoder import Decoder
 from oarlock.models.spec import ModelSpec
 from oarlock.weights.lora import read_adapter
@@ -27,9 +30,19 @@ from oarlock.weights.sources.locate import HubError, locate_headers
 from oarlock.weights.sources.pinned import naming_source
 
 Ranks = list[tuple[Decoder, Decoder | None]]  # Each one's model, and any draft model.
+StartRank = Callable[[int, int], tuple[Decoder, Decoder | None]]  # From a rank, and how many there are.
 
 
 def rehearse(settings: Settings, scratch: Path, on_gpu: bool = True) -> Ranks:
+    with rehearsal(settings, scratch, on_gpu) as start:
+        return [start(rank, settings.gpus) for rank in range(settings.gpus)]
+
+
+@contextmanager
+def rehearsal(
+    settings: Settings, scratch: Path, on_gpu: bool = True, gpu_bytes: int = H100_BYTES
+) -> Iterator[StartRank]:
+    """Checks the model once. Any rank of any count can then be started."""
     with ExitStack() as naming:
 
         def find(name: str, revision: str | None) -> Path:
@@ -40,9 +53,18 @@ def rehearse(settings: Settings, scratch: Path, on_gpu: bool = True) -> Ranks:
         for pin in model.pins:
             naming.enter_context(naming_source(pin.folder, pin.manifest.source))
         spec = read_spec(model.folder)
+        draft = read_spec(Path(model.settings.draft)) if model.settings.draft else None
         _check_adapters(settings, spec)
         launcher = Launcher(H100, getattr(torch, spec.dtype), scratch) if on_gpu else None
-        return [empty_decoders(model.settings, model.folder, rank, launcher) for rank in range(settings.gpus)]
+
+        @cache
+        def start(rank: int, ranks: int) -> tuple[Decoder, Decoder | None]:
+            for each in filter(None, (spec, draft)):
+                check_rank_count(each, ranks)
+            counted = msgspec.structs.replace(model.settings, gpus=ranks)
+            return empty_decoders(counted, model.folder, rank, launcher, gpu_bytes)
+
+        yield start
 
 
 def check_fit(settings: Settings, ranks: Ranks, gpu_bytes: int) -> None:

@@ -1,6 +1,6 @@
 """Builds one rank's decoder, of any family, from its spec and a source of weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +22,7 @@ from oarlock.models.layers.latent import LatentAttention
 from oarlock.models.layers.layer_inputs import LayerInputMixer, LayerInputs
 from oarlock.models.layers.loader import Loader
 from oarlock.models.layers.mlp import Mlp
-from oarlock.models.layers.residual import InputNorm, ReduceAddNorm
+from oarlock.models.layers.residual import InputNorm, PostNorm, ReduceAddNorm
 from oarlock.models.layers.vocabulary import Embedding, Head
 from oarlock.models.spec import HEAD, ModelSpec
 from oarlock.weights.sources.source import WeightSource
@@ -44,12 +44,14 @@ def build_decoder(
     loader = Loader.for_model(context, spec, source)
     embedding, head = _vocabulary(loader)
     layer_inputs = LayerInputs(loader) if spec.layer_inputs else None
-    blocks, post_norms = [], []
+    blocks: list[Block] = []
+    post_norms: list[PostNorm] = []
+    built: dict[Hashable, list[tuple[Block, PostNorm]]] = {}
     for index, layer in enumerate(spec.layers):
-        for block_spec in layer:
-            block_loader = loader.for_block(index, block_spec)
-            blocks.append(_BLOCKS[type(block_spec)](block_spec, block_loader))
-            post_norms.append(block_loader.post_norm())
+        if (kind := (layer, source.likeness(index))) not in built:
+            built[kind] = [_build_block(each, loader.for_block(index, each)) for each in layer]
+        blocks += (block for block, _ in built[kind])
+        post_norms += (post_norm for _, post_norm in built[kind])
         on_layer(index + 1)
     next_norms = [*(block.norm for block in blocks[1:]), InputNorm(loader.norm("norm"), deferrable=True)]
     updates = [
@@ -61,6 +63,10 @@ def build_decoder(
         context.reserve(region, spec.hidden)
     context.buffers.allocate()
     return Decoder(context, spec, loader.kv_cache, embedding, layer_inputs, blocks, updates, head)
+
+
+def _build_block(spec: BlockSpec, loader: Loader) -> tuple[Block, PostNorm]:
+    return _BLOCKS[type(spec)](spec, loader), loader.post_norm()
 
 
 def _vocabulary(loader: Loader) -> tuple[Embedding, Head]:

@@ -38,9 +38,10 @@ class Decoder:
 
     @property
     def weight_bytes(self) -> int:
-        matrices = {self.embedding.table, self.layer_inputs.embedding.table if self.layer_inputs else None}
-        matrices.update(matrix for each in self.projections for matrix in (each.matrix, each.copy, each.draft))
-        matrices.update(matrix for each in self.experts for matrix in (each.gate_up, each.down))
+        table = None if self.embedding.table is self.head.projection.matrix else self.embedding.table
+        matrices = [table, self.layer_inputs.embedding.table if self.layer_inputs else None]
+        matrices += (matrix for each in self.projections for matrix in (each.matrix, each.copy, each.draft))
+        matrices += (matrix for each in self.experts for matrix in (each.gate_up, each.down))
         return sum(matrix.nbytes for matrix in matrices if matrix)
 
     @property

@@ -70,6 +70,9 @@ class StackSpec:
     bias: bool = False
     interleaved: bool = False  # Where a checkpoint fuses gate and up, their rows alternate.
 
+    def under(self, prefix: str) -> "StackSpec":
+        return replace(self, module=prefix + self.module)
+
     def linears(self) -> "Linears":
         """Those of one expert, by their names within it."""
         gate = LinearSpec("gate_proj", self.width, self.hidden, rows=self.part, bias=self.bias)

@@ -10,7 +10,7 @@ from oarlock.models.sharding import Shard, check_width
 from oarlock.models.tensors import Linears, LinearSpec, StackSpec, Vectors, VectorSpec, norm_weight
 
 _NARROWEST_SLICE = 256  # Below this width, the kernels are slower on slices than on whole experts.
-_MOST_IMBALANCE = 1.125  # Of the widest slice to the mean.
+_MOST_IMBALANCE = 1.1  # Of the widest slice to the mean.
 
 
 def distinct_experts(experts: int, top_k: int, tokens: int) -> float:

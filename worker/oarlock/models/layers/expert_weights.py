@@ -21,9 +21,9 @@ _TILE_ROWS = 16
 def load_experts(spec: ExpertsSpec, loader: Loader, with_shared: bool) -> Experts:
     """`with_shared` stacks the shared expert too, where it can be cut into pieces that are like the routed ones."""
     context, source = loader.context, loader.source
-    named = replace(spec, module=loader.prefix + spec.module)
     # Slices of act-order weights would have different groups in each expert.
-    ours = named.stack(loader.model.hidden, context.shard, prefer_whole=source.reorders(named.module))
+    whole = source.reorders(loader.prefix + spec.module)
+    ours = spec.stack(loader.model.hidden, context.shard, whole).under(loader.prefix)
     runs = source.experts(ours)
     shared = _shared_pieces(loader, ours, runs[0]) if with_shared else []
     gate_up, down, orders = _pack(context.ops, [*runs, *shared], ours, len(ours.held) + len(shared))

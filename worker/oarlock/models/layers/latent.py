@@ -36,7 +36,7 @@ class LatentAttention:
         )
         # Half of it is used transposed, which no packed format allows.
         kv_b = loader.linear("kv_b")
-        self._kv_b = Projection(
+        self.kv_b = Projection(
             context, [replace(kv_b, weight=DenseWeight(kv_b.weight.dequantize(context.ops.dtype)), exact=True)]
         )
         self._o_proj = RowParallel(context, loader.linear("o"))
@@ -44,7 +44,7 @@ class LatentAttention:
         self.projections = [
             *compress,
             *(self._q_b.projections if self._q_b else ()),
-            self._kv_b,
+            self.kv_b,
             self._o_proj.projection,
         ]
 
@@ -66,7 +66,7 @@ class LatentAttention:
             context.ops.append_latent(compressed, heads, pages, None)
             queries = compressed[:, : -spec.latent_dim - spec.rope_dim]
         out = context.scratch(Region.MIXED, step.tokens, heads.count * spec.value_dim)
-        context.ops.attend_latent(queries, heads, self._kv_b.matmul(step), pages, step, out)
+        context.ops.attend_latent(queries, heads, self.kv_b.matmul(step), pages, step, out)
         return self._o_proj(Activations(out), step)
 
 

@@ -62,7 +62,7 @@ class Projection:
         return 0 if self._exact else draft_bytes(self.matrix, self._draft_format)
 
     def add_draft(self) -> None:
-        if self.draft_bytes:
+        if self.draft_bytes and not self.draft:
             self.draft = pack_draft(self._ops, self.matrix, self._draft_format)
 
     @property

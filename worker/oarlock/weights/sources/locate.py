@@ -8,7 +8,15 @@ from typing import Any
 from oarlock.core.errors import CheckpointError
 from oarlock.weights.quantization import SIDE_FILES
 from oarlock.weights.sources.config import read_config
-from oarlock.weights.sources.shards import INDEX, UNSHARDED, indexed_shards, weight_files, write_sparse
+from oarlock.weights.sources.shards import (
+    INDEX,
+    NUMBERED,
+    UNSHARDED,
+    complete_series,
+    indexed_shards,
+    weight_files,
+    write_sparse,
+)
 
 # Beside the weights, these are all that is downloaded, and all that a server can read.
 SMALL_FILES = [
@@ -46,7 +54,8 @@ def locate(model: str, revision: str | None, before_download: Callable[[], objec
     if not _has_all_weights(folder):
         before_download()
     commit = folder.name  # A branch may have moved since.
-    return _download(model, commit, [*UNSHARDED, *indexed_shards(folder)])
+    folder = _download(model, commit, [*UNSHARDED, *indexed_shards(folder)])
+    return folder if _has_all_weights(folder) else _download(model, commit, [NUMBERED])  # The index may be stale.
 
 
 def locate_small_files(model: str) -> Path:
@@ -58,13 +67,11 @@ def locate_headers(model: str, revision: str | None, scratch: Path) -> Path:
     """Like locate, but a hub model's weights are not downloaded: it is put in `scratch`, with every tensor zero."""
     if local := _local_folder(model, revision):
         return local
-    from huggingface_hub import get_safetensors_metadata
-
     folder = _download_small_files(model, revision)
     if _has_all_weights(folder):
         return folder
     with _hub_errors(model, revision):
-        files = get_safetensors_metadata(model, revision=folder.name).files_metadata
+        files = _fetch_headers(model, folder.name)
     for path in small_files(folder):
         (link := scratch / path.relative_to(folder)).parent.mkdir(exist_ok=True)
         link.symlink_to(path)
@@ -75,6 +82,17 @@ def locate_headers(model: str, revision: str | None, scratch: Path) -> Path:
         }
         write_sparse(scratch / name, header)
     return scratch
+
+
+def _fetch_headers(model: str, commit: str) -> dict[str, Any]:
+    import huggingface_hub as hub
+
+    try:
+        return hub.get_safetensors_metadata(model, revision=commit).files_metadata
+    except hub.errors.EntryNotFoundError:  # The index may be stale.
+        if not (names := complete_series(hub.list_repo_files(model, revision=commit))):
+            raise
+        return {name: hub.parse_safetensors_file_metadata(model, name, revision=commit) for name in names}
 
 
 def _has_all_weights(folder: Path) -> bool:

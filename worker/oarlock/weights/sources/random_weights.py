@@ -1,7 +1,7 @@
 """Random weights, made on the device: for benchmarks, and for planning a model whose own are absent."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from math import log2
 from statistics import pstdev
@@ -12,7 +12,8 @@ from torch import Tensor
 from oarlock.core.arithmetic import ceil_div
 from oarlock.core.settings import RandomFormat
 from oarlock.models.blocks.experts import ExpertsSpec
-from oarlock.models.spec import EMBEDDING, ModelSpec
+from oarlock.models.sharding import Shard
+from oarlock.models.spec import EMBEDDING, ModelSpec, layer_prefix
 from oarlock.models.tensors import LinearSpec, StackSpec, VectorSpec
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.dialects.grid import PER_CHANNEL, Grid, shuffled_groups
@@ -111,6 +112,15 @@ class RandomSource:
 
     def kv_scales(self, attention_module: str) -> tuple[float, float]:
         return 1.0, 1.0
+
+    def likeness(self, layer: int) -> Hashable:
+        if self._device.type != "meta":
+            return layer
+        blocks, hidden = self._spec.layers[layer], self._spec.hidden
+        names = [linear.name for block in blocks for linear in block.linears(hidden, Shard()).values()]
+        stacks = [block.stack(hidden, Shard()) for block in blocks if isinstance(block, ExpertsSpec)]
+        names += (f"{stack.module}.0.{linear.name}" for stack in stacks for linear in stack.linears().values())
+        return tuple(self._recipes(layer_prefix(layer) + name) for name in names)
 
     def check_all_used(self) -> None:
         """There are no files, so nothing is left over."""

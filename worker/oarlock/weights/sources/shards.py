@@ -1,7 +1,9 @@
 """Finds and opens a checkpoint's safetensors files."""
 
 import json
+from collections.abc import Iterable
 from contextlib import ExitStack
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +15,7 @@ from oarlock.models.fields import parse
 
 INDEX = "model.safetensors.index.json"
 UNSHARDED = ("model.safetensors", "gptq_model*.safetensors")
+NUMBERED = "model-*-of-*.safetensors"
 
 
 def indexed_shards(folder: Path) -> list[str]:
@@ -31,7 +34,17 @@ def weight_files(folder: Path) -> list[Path]:
     """Empty for a folder with no weights. As in transformers, model.safetensors wins over an index."""
     if (folder / UNSHARDED[0]).exists():
         return [folder / UNSHARDED[0]]
-    return [folder / name for name in indexed_shards(folder)] or sorted(folder.glob(UNSHARDED[1]))
+    listed = [folder / name for name in indexed_shards(folder)]
+    if listed and not any(path.exists() for path in listed):  # MLX can leave the index of the model it converted.
+        return [folder / name for name in complete_series(path.name for path in folder.glob(NUMBERED))] or listed
+    return listed or sorted(folder.glob(UNSHARDED[1]))
+
+
+def complete_series(names: Iterable[str]) -> list[str]:
+    """The numbered shards, if they are all of one series and none is missing."""
+    numbered = sorted(name for name in names if fnmatchcase(name, NUMBERED))
+    series = [f"model-{index + 1:05}-of-{len(numbered):05}.safetensors" for index in range(len(numbered))]
+    return numbered if numbered == series else []
 
 
 def has_weights(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """Where a rank gets its part of each weight."""
 
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Protocol
 
@@ -35,6 +36,9 @@ class WeightSource(Protocol):
 
     def kv_scales(self, attention_module: str) -> tuple[float, float]:
         """What keys and values are divided by in an FP8 cache, if the checkpoint was calibrated for one."""
+
+    def likeness(self, layer: int) -> Hashable:
+        """In planning, layers for which this and the spec are equal take equal memory, and only the first is built."""
 
     def check_all_used(self) -> None:
         """Refuses a tensor that was never asked for and could change the model's output."""

@@ -1,5 +1,7 @@
 """The weights in a checkpoint's files."""
 
+from collections import defaultdict
+from collections.abc import Hashable
 from functools import cached_property
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock.models.names import is_unused, module_names, stored_module
-from oarlock.models.spec import EMBEDDING, HEAD, ModelSpec
+from oarlock.models.spec import EMBEDDING, HEAD, ModelSpec, layer_prefix
 from oarlock.models.tensors import StackSpec, StoredModule, VectorSpec
 from oarlock.weights.dialects.choose import choose_dialect
 from oarlock.weights.dialects.dialect import Part
@@ -37,6 +39,7 @@ class StoredSource:
         self._dialect = None if quantization is None else choose_dialect(quantization)
         self._tensors = Tensors(folder, device, getattr(torch, spec.dtype))
         self._modules = module_names(self._tensors.unread)
+        self._planned: set[Hashable] = set()
 
     def vector(self, spec: VectorSpec) -> Tensor:
         module, _, leaf = spec.name.rpartition(".")
@@ -60,6 +63,27 @@ class StoredSource:
     def reorders(self, experts_module: str) -> bool:
         recipe = self._dialect.recipe(f"{experts_module}.0.down_proj") if self._dialect else None
         return recipe is not None and recipe.act_order
+
+    def likeness(self, layer: int) -> Hashable:
+        """The names, dtypes and shapes of its tensors. An act-order's values decide the padding of a shard too."""
+        if self._tensors.device.type != "meta" or self.reorders(f"{layer_prefix(layer)}mlp.experts"):
+            return layer
+        names = self._by_layer[str(layer)]
+        headers = frozenset((within, self._tensors.header(name)) for within, name in names.items())
+        if headers in self._planned:
+            self._tensors.skip(*names.values())
+        self._planned.add(headers)
+        return headers
+
+    @cached_property
+    def _by_layer(self) -> dict[str, dict[str, str]]:
+        """Each layer's tensors, by their names within it."""
+        body, layers = f"{self._find(_LAYERS).name}.", defaultdict[str, dict[str, str]](dict)
+        for name in self._tensors.unread:
+            if name.startswith(body):
+                layer, _, within = name.removeprefix(body).partition(".")
+                layers[layer][within] = name
+        return layers
 
     def kv_scales(self, attention_module: str) -> tuple[float, float]:
         module = self._find(attention_module).name
