@@ -7,7 +7,7 @@ from torch import Tensor
 
 from oarlock.weights.dialects.compressed_schemes import Rounding, Schemes
 from oarlock.weights.dialects.dialect import Part
-from oarlock.weights.dialects.floats import fp8_recipe, read_fp4, read_fp8, skip_input_scales
+from oarlock.weights.dialects.floats import fp8_recipe, read_fp4, read_fp8, read_global_scales, skip_input_scales
 from oarlock.weights.dialects.grid import Grid
 from oarlock.weights.dialects.integers import (
     integer_recipe,
@@ -46,8 +46,9 @@ class CompressedTensors:
         tensors.skip(f"{name}_zero_point")  # Early versions save zeros for symmetric weights.
         if weights.num_bits == 8:
             return read_fp8(tensors, part, weights.block, scheme.fp8_scaling)
-        global_scale = 1 / tensors.scale(f"{name}_global_scale") if weights.strategy == "tensor_group" else None
-        return read_fp4(tensors, part, "weight_packed", weights.block[1], global_scale)
+        nvfp4 = weights.strategy == "tensor_group"
+        global_scales = read_global_scales(tensors, f"{name}_global_scale", part).reciprocal() if nvfp4 else None
+        return read_fp4(tensors, part, "weight_packed", weights.block[1], global_scales)
 
     def recipe(self, module: str) -> Recipe | None:
         if (scheme := self._schemes.find(module)) is None:

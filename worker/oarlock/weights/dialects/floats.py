@@ -3,6 +3,7 @@
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from oarlock.core.arithmetic import ceil_div
 from oarlock.weights.dialects.dialect import Part
@@ -37,13 +38,22 @@ def fp8_recipe(block: Block, scaling: Scaling | None, scale_type: torch.dtype | 
     return Recipe(Code.E4M3, block[1], scale_type, activations=None if scaling is None else Fp8Activations(scaling))
 
 
-def read_fp4(tensors: Tensors, part: Part, name: str, group: int, global_scale: float | None) -> QuantizedWeight:
-    """NVFP4 if it has a `global_scale`, which multiplies, and else MXFP4. `name` is that of the codes."""
+def read_fp4(tensors: Tensors, part: Part, name: str, group: int, global_scales: Tensor | None) -> QuantizedWeight:
+    """NVFP4 if it has `global_scales`, which multiply, and else MXFP4. `name` is that of the codes."""
     grid, (rows, columns) = Grid(part, tensors.device, group), part.shape
     codes = grid.take_codes(tensors.view(f"{part.module}.{name}", BYTES, (rows, ceil_div(columns, 2))), 4)
-    scales = read_scales(tensors, f"{part.module}.weight_scale", E8M0 if global_scale is None else ("F8_E4M3",), grid)
-    row_scales = None if global_scale is None else torch.full((len(part.rows),), global_scale, dtype=torch.float32)
-    return grid.weight(Code.TABLE4, codes, scales, row_scales=row_scales, table=E2M1)
+    scales = read_scales(tensors, f"{part.module}.weight_scale", E8M0 if global_scales is None else ("F8_E4M3",), grid)
+    return grid.weight(Code.TABLE4, codes, scales, row_scales=global_scales, table=E2M1)
+
+
+def read_global_scales(tensors: Tensors, name: str, part: Part) -> Tensor:
+    """One for each of the part's rows. A checkpoint has one for the module, and joined modules one for each row."""
+    if part.shape[0] == 1 or tensors.shape(name) != (part.shape[0], 1):
+        return torch.full((len(part.rows),), tensors.scale(name), dtype=torch.float32)
+    scales = tensors.view(name, FLOATS)[part.rows.start : part.rows.stop, 0].float()
+    if not ((scales > 0) & scales.isfinite()).all():
+        raise tensors.error(name, "is not positive")
+    return scales
 
 
 def _activations(tensors: Tensors, module: str, scaling: Scaling | None) -> Fp8Activations | None:

@@ -7,7 +7,16 @@ from msgspec import Struct
 from oarlock.models.fields import parse, unsupported
 from oarlock.models.names import setting_of
 from oarlock.weights.dialects.dialect import Part
-from oarlock.weights.dialects.floats import ROW, Block, Scaling, fp8_recipe, read_fp4, read_fp8, skip_input_scales
+from oarlock.weights.dialects.floats import (
+    ROW,
+    Block,
+    Scaling,
+    fp8_recipe,
+    read_fp4,
+    read_fp8,
+    read_global_scales,
+    skip_input_scales,
+)
 from oarlock.weights.dialects.recipe import MXFP4, MXFP8, NVFP4, Recipe
 from oarlock.weights.formats.quantized import QuantizedWeight
 from oarlock.weights.sources.tensors import Tensors
@@ -46,7 +55,9 @@ class ModelOpt:
             raise tensors.error(f"{name}.weight_scale", "belongs to a module with no quant_algo")
         skip_input_scales(tensors, name)
         if algorithm in _NVFP4:
-            return read_fp4(tensors, part, "weight", NVFP4.group, tensors.scale(f"{name}.weight_scale_2"))
+            return read_fp4(
+                tensors, part, "weight", NVFP4.group, read_global_scales(tensors, f"{name}.weight_scale_2", part)
+            )
         if algorithm in _MXFP4:
             return read_fp4(tensors, part, "weight", MXFP4.group, None)
         block, scaling = _FP8[algorithm]

@@ -10,6 +10,7 @@ from oarlock.models.tensors import LinearSpec, StackSpec
 from oarlock.weights.dialects.dialect import Part
 from oarlock.weights.formats.stacks import Biased, ExpertRun
 from oarlock.weights.formats.weight import Weight
+from oarlock.weights.sources.joined import read_joined
 from oarlock.weights.sources.tensors import FLOATS, Tensors
 
 # A layer's index, the module of its experts, one expert's index unless they are stacked, a projection, and a tensor.
@@ -43,7 +44,20 @@ class StoredExperts:
         if self._tensors.device.type == "meta":
             return self._plan(stack, layer)
         with ThreadPoolExecutor(_READERS) as pool:
-            return list(pool.map(partial(self._expert, stack, layer), stack.held))
+            return self._joined(stack, layer, pool) or list(pool.map(partial(self._expert, stack, layer), stack.held))
+
+    def _joined(self, stack: StackSpec, layer: int, pool: ThreadPoolExecutor) -> list[ExpertRun]:
+        """All as one run, or nothing if their modules cannot be joined."""
+        experts, linears = [self._found[layer, index] for index in stack.held], stack.linears().values()
+        if stack.bias or any(each.keys() != {linear.name for linear in linears} for each in experts):
+            return []
+
+        def join(linear: LinearSpec, last: Biased) -> Weight | None:
+            modules = [(module, list(names.values())) for module, names in (each[linear.name] for each in experts)]
+            return read_joined(self._tensors, modules, linear, self._read, last.weight)
+
+        weights = [each for each in pool.map(join, linears, self._expert(stack, layer, stack.held[-1])) if each]
+        return [ExpertRun(*map(Biased, weights))] if len(weights) == len(linears) else []
 
     def _plan(self, stack: StackSpec, layer: int) -> list[ExpertRun]:
         """Without values, one expert stands for all that have the same headers."""
@@ -66,7 +80,10 @@ class StoredExperts:
         for stored in names.values():
             if self._tensors.shape(stored)[:1] != (stack.count,):
                 raise self._tensors.error(stored, f"does not have the {stack.count} experts in its first dimension")
-        tensors = self._tensors.of_expert(names, index, self._is_input_first(stacked, stack))
+        parts = {name: (stored, self._tensors.mapped(stored)[index]) for name, stored in names.items()}
+        if self._is_input_first(stacked, stack):
+            parts = {name: (stored, values.t()) for name, (stored, values) in parts.items()}
+        tensors = self._tensors.derived(parts)
         run = self._projections(tensors, stacked, stack, stack.module)
         self._tensors.skip(*(stored for name, stored in names.items() if name not in tensors.unread))
         return run

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,22 +26,20 @@ def copy_to(device: torch.device, view: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class _Member:
-    """Stands in for safetensors' lazy slice."""
+class _StandIn:
+    """For safetensors' lazy slice."""
 
-    stack: Any
-    index: int
-    transposed: bool
+    dtype: str
+    values: Tensor
 
-    def get_dtype(self) -> Any:
-        return self.stack.get_dtype()
+    def get_dtype(self) -> str:
+        return self.dtype
 
-    def get_shape(self) -> Any:
-        return self.stack.get_shape()[1:][:: -1 if self.transposed else 1]
+    def get_shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
 
-    def __getitem__(self, _: object) -> Any:
-        values = self.stack[...][self.index]
-        return values.T if self.transposed and values.ndim == 2 else values
+    def __getitem__(self, _: object) -> Tensor:
+        return self.values
 
 
 class Tensors:
@@ -57,12 +54,17 @@ class Tensors:
             raise CheckpointError(f"{folder} has no {UNSHARDED[0]} or {INDEX}; only safetensors weights are read")
         self.unread = set(self._stored)
 
-    def of_expert(self, names: Mapping[str, str], index: int, transposed: bool) -> "Tensors":
-        """One expert's part of tensors that stack all. `names` maps the name that each part gets to the stored one."""
-        member = copy.copy(self)
-        member._stored = {name: _Member(self._stored[stored], index, transposed) for name, stored in names.items()}
-        member.unread = set(names)
-        return member
+    def derived(self, tensors: Mapping[str, tuple[str, Tensor]]) -> "Tensors":
+        """Others that are read in the same way: by name, the stored tensor that each was made from, and its values."""
+        other = copy.copy(self)
+        other._stored = {name: _StandIn(self.header(source)[0], values) for name, (source, values) in tensors.items()}
+        other.unread = set(tensors)
+        return other
+
+    def mapped(self, name: str) -> Tensor:
+        """Like `view`, but unchecked, and it does not count as read."""
+        values: Tensor = self._stored[name][...]
+        return values
 
     def header(self, name: str) -> tuple[str, tuple[int, ...]]:
         return self._stored[name].get_dtype(), self.shape(name)
@@ -86,8 +88,7 @@ class Tensors:
         if shape is not None and found != shape:
             raise self.error(name, f"has shape {list(found)}, expected {list(shape)}")
         self.unread.discard(name)
-        mapped: Tensor = stored[...]
-        return mapped
+        return self.mapped(name)
 
     def read(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...], *part: range) -> Tensor:
         """A contiguous copy of `part`, a range for each leading dimension, of a tensor whose whole has `shape`."""
