@@ -1,6 +1,7 @@
 """Gated DeltaNet on both back ends, against the recurrence written out token by token in float64."""
 
 import random
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -85,7 +86,7 @@ class Layer:
         normed = functional.rms_norm(torch.stack(outputs), [spec.value_dim], heads.gain.double(), heads.eps)
         return (normed.flatten(1) * functional.silu(gates)).float()
 
-    def step(self, *segments, purpose=Purpose.PLAIN, tokens=None, right=1000, inverse_perm=None):
+    def step(self, *segments, purpose=Purpose.PLAIN, tokens=None, right=sys.maxsize, inverse_perm=None):
         """Checks each (slot, start, count), and returns their outputs. Inputs past the first `right` are rejected."""
         state, total = self.state, sum(count for *_, count in segments)
         decoding = total == len(segments) and purpose is not Purpose.VERIFY
@@ -214,7 +215,7 @@ def test_a_draft_model_that_skips_positions_stays_finite(target):
 
 def test_many_long_sequences_of_a_real_shape(target):
     if target.emulated:
-        pytest.skip("it would take minutes")
+        pytest.skip("slow to emulate")
     layer = Layer(target, Geometry(DeltaNetSpec(1, 3, 128, 128, 4)), slots=2, length=3000, step_tokens=4096)
     layer.step((0, 0, 2048), (1, 0, 1500))
     layer.step((1, 1500, 1), (0, 2048, 900))

@@ -9,7 +9,7 @@ from oarlock.kernels.cuda.runtime.launcher import Launcher
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import generate, prompts
 from tests.support.checkpoints import projections, quantize, write_tiny_llama
-from tests.support.families import FAMILIES, write_family
+from tests.support.families import FAMILIES, FULL, LINEAR, write_family
 from tests.support.logprobs import assert_as_accurate_as_transformers
 from tests.weights.writers import gptq
 
@@ -54,19 +54,23 @@ def test_an_attention_scale_that_is_three_percent_off_is_seen(target, family, tm
         check_scores(rank, model)
 
 
-@pytest.mark.parametrize("form", ["bf16", "int4-act-order"])
+@pytest.mark.parametrize("form", ["bf16", "int4-act-order", "recurrent"])
 def test_a_deep_model_gives_the_same_bits_with_overlap_on_and_off(target, form, tmp_path):
     """Steps of 1, 5, 20 and 100 tokens take different kernels. On a GPU they run as graphs, with no gaps between."""
     if target.portable:
         pytest.skip("its kernels never overlap")
     layers, max_tokens = (2, 3) if target.emulated else (32, 100)
-    folder = write_tiny_llama(tmp_path, num_hidden_layers=layers)
-    if form != "bf16":
+    if form == "recurrent":
+        folder = tmp_path
+        write_family("qwen3.5", folder, num_hidden_layers=layers, layer_types=[LINEAR, FULL] * (layers // 2))
+    else:
+        folder = write_tiny_llama(tmp_path, num_hidden_layers=layers)
+    if form == "int4-act-order":
         folder = tmp_path / form
         quantize(tmp_path, folder, projections(gptq, group=64, act_order=True))
     results = []
     for overlap in (True, False):
-        rank = LocalRank(folder, replace(target, overlap=overlap), pages=256, max_streams=20, **SETTINGS)
+        rank = LocalRank(folder, replace(target, overlap=overlap), pages=1024, max_streams=20, **SETTINGS)
         if not target.emulated:
             rank.warm_up()
         batches = prompts(100), prompts(*range(1, 6)), prompts(*[3] * 20)
