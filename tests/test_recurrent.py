@@ -1,5 +1,6 @@
 """Models with Gated DeltaNet layers do all that dense ones do. tests/test_families.py has their plain generation."""
 
+import json
 import random
 from functools import partial
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from oarlock.core.files import read_json
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.requests import Constraint, Request, Sampling
+from oarlock.weights.formats.dense import DenseWeight
 from oarlock.weights.lora import read_adapter
 from tests.runner.harness import LocalRank
 from tests.runner.test_resample import run as run_with_masks
@@ -18,11 +20,11 @@ from tests.runner.test_speculation import SAMPLINGS, assert_same_as_plain, start
 from tests.runner.threads import on_ranks
 from tests.support.adapters import write_adapter
 from tests.support.checkpoints import moe_answers, moe_checkpoint, quantize
-from tests.support.families import LINEAR, write_family
+from tests.support.families import FAMILIES, LINEAR, write_family
 from tests.support.logprobs import assert_as_accurate_as_transformers, assert_close_to, assert_logprobs_agree
 from tests.test_checkpoints import PROMPT, check_in_process, full, score
 from tests.weights import writers
-from tests.weights.helpers import edited_tensors
+from tests.weights.helpers import edited_tensors, opened, whole
 
 PAGES = 400  # A state takes about 30.
 NARROW = ("in_proj_a", "in_proj_b")
@@ -68,6 +70,14 @@ def test_a_quantized_checkpoint_matches_transformers(hybrid, tmp_path, form, tar
         check_in_process(tmp_path, model, target, pages=PAGES)
     else:
         assert_logprobs_agree(model, PROMPT, on_ranks(4, tmp_path, score, pages=PAGES)[0], exact=True)
+
+
+def test_a_plan_heeds_a_configuration_that_skips_the_fused_projection(tmp_path):
+    skipping = {"quant_method": "fp8", "modules_to_not_convert": ["model.layers.0.linear_attn.in_proj_qkv"]}
+    (tmp_path / "config.json").write_text(json.dumps(FAMILIES["qwen3.5"] | {"quantization_config": skipping}))
+    with opened(tmp_path, device="meta") as source:
+        first, last = (whole(source, f"model.layers.{layer}.linear_attn.in_proj_k", (256, 256)) for layer in (0, 2))
+    assert isinstance(first, DenseWeight) and not isinstance(last, DenseWeight)
 
 
 @pytest.mark.parametrize(

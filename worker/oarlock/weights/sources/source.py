@@ -11,6 +11,7 @@ from oarlock.core.settings import RandomFormat
 from oarlock.models.spec import ModelSpec
 from oarlock.models.tensors import StackSpec, VectorSpec
 from oarlock.weights.dialects.choose import choose_dialect
+from oarlock.weights.dialects.recipe import Recipe
 from oarlock.weights.formats.stacks import ExpertRun
 from oarlock.weights.formats.weight import Weight
 from oarlock.weights.quantization import read_quantization
@@ -63,4 +64,10 @@ def _declared_recipes(folder: Path, spec: ModelSpec) -> Recipes:
     dialect = choose_dialect(quantization)
     # A router is no linear module to most tools, which therefore do not list it among those that they skip.
     routers = set() if quantization.method == "mlx" else {name for name, each in spec.modules.items() if each.router}
-    return lambda module: dialect.recipe(module) if quantization.covers(module) and module not in routers else None
+    fused = {name: each.fused.name for name, each in spec.modules.items() if each.fused}
+
+    def recipe(module: str) -> Recipe | None:
+        covered = all(map(quantization.covers, {module, fused.get(module, module)}))
+        return dialect.recipe(module) if covered and module not in routers else None
+
+    return recipe
