@@ -73,6 +73,8 @@ def test_what_is_not_honoured_is_refused_by_name(toy, path):
         (CHAT, "response_format.type", {"response_format": {"type": "xml"}}),
         (CHAT, "cannot be used with", {"structured_outputs": {"json": {}}, "response_format": {"type": "json_object"}}),
         (CHAT, "tool_choice", {"tool_choice": {"type": "custom"}}),
+        (CHAT, "messages[0] has no content", {"messages": [{"role": "user", "contents": "Hi"}]}),
+        (RESPONSES, "input[0] has no content", {"input": [{"role": "user"}]}),
         (CHAT, "messages is empty", {"messages": []}),
         (CHAT, "messages[1]: Object missing", {"messages": [*HELLO, {}]}),
         (

@@ -48,6 +48,11 @@ def test_large_bodies_that_are_open_share_a_bound(toy):
     eventually(lambda: " 100 " in first_line(toy, asks))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_would_repeat_millions_of_entries_is_refused(toy, stream):
+    assert "too large" in toy.refusal(TEXT, prompt=[5] * 900, echo=True, logprobs=20, n=128, stream=stream)
+
+
 def test_too_much_text_is_refused_before_it_is_tokenized(toy, monkeypatch):
     monkeypatch.setattr(toy.encoder, "tokenizer", None)
     text = "a" * (MAX_PROMPT_CHARACTERS + 1)

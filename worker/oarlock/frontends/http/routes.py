@@ -51,7 +51,7 @@ class _Reply:
                 if not self._stream:
                     self._stream = response, exchange
                     await response.prepare(self.request)
-                if data := b"".join(exchange.pieces(event)):
+                if data := await exchange.chunk(event):
                     await response.write(data)
         await response.write_eof(b"".join(exchange.ending(None)))
         return response

@@ -107,6 +107,7 @@ class ChatCompletion(ChoicesExchange):
             **read_tool_choice(body.tool_choice, body.parallel_tool_calls),
         )
         self.requests = [request]
+        self.prompt_entries = 0 if body.prompt_logprobs is None else 1 + body.prompt_logprobs
         self._include_reasoning = body.include_reasoning
         self.read_reply_options(body)
 
@@ -135,6 +136,8 @@ def _read_message(path: str, message: _Message) -> ChatMessage:
     for field in ("function_call", "audio"):
         if getattr(message, field):
             raise InvalidArgument(f"{path}.{field} is not supported")
+    if message.content is None and message.role == "user":
+        raise InvalidArgument(f"{path} has no content")
     calls = [
         ToolCall(call.id or "", call.function.name, _arguments_text(call.function.arguments))
         for _, call in entries(f"{path}.tool_calls", message.tool_calls or [], _Call)

@@ -27,7 +27,6 @@ class ChoicesExchange(Exchange):
         self.tokens = TokenWriter(self.encoder, self.requests[0], body.return_tokens_as_token_ids)
         self.return_token_ids: bool = body.return_token_ids
         self._stream_options = _StreamOptions.read(body.stream_options, "stream_options")
-        self._begun: set[int] = set()  # Choices.
 
     @abstractmethod
     def choice(self, event: CompletionEvent, first: bool) -> Json:
@@ -43,9 +42,9 @@ class ChoicesExchange(Exchange):
 
     def pieces(self, event: CompletionEvent) -> Iterable[bytes]:
         says = event.text or event.reasoning or event.tool_calls or event.finish_reason or event.logprobs
-        if not (says or self.return_token_ids or event.index not in self._begun):
+        if not (says or self.return_token_ids or event.index not in self.begun):
             return ()
-        prompt_fields = {} if self._begun else self.prompt_fields()
+        prompt_fields = {} if self.begun else self.prompt_fields()
         chunk = self._envelope(self.chunk_object, [self._choice(event)]) | prompt_fields
         if self._stream_options.include_usage:
             chunk["usage"] = self._usage() if self._stream_options.continuous_usage_stats else None
@@ -59,8 +58,8 @@ class ChoicesExchange(Exchange):
         yield b"data: [DONE]\n\n"
 
     def _choice(self, event: CompletionEvent) -> Json:
-        choice = self.choice(event, first=event.index not in self._begun)
-        self._begun.add(event.index)
+        choice = self.choice(event, first=event.index not in self.begun)
+        self.begun.add(event.index)
         choice["finish_reason"] = event.finish_reason or None
         if event.matched_stop:
             choice["stop_reason"] = event.matched_stop

@@ -4,10 +4,12 @@ import codecs
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
+from msgspec import Raw
+
 from oarlock.api.limits import MAX_CHOICES
 from oarlock.frontends.http.apis.choices import ChoicesExchange
 from oarlock.frontends.http.apis.exchange import Json
-from oarlock.frontends.http.apis.logprobs import Rated, TokenWriter, rated
+from oarlock.frontends.http.apis.logprobs import Rated, TokenWriter, encoded, rated
 from oarlock.frontends.http.apis.options import Options, format_schema
 from oarlock.frontends.http.body import typed
 from oarlock.serving.errors import InvalidArgument
@@ -66,6 +68,8 @@ class TextCompletion(ChoicesExchange):
             "json_schema": format_schema("response_format", body.response_format),
         }
         self.requests = [self.request(body, **shared, **prompt) for prompt in body.prompts()]
+        if body.echo or body.return_token_ids or scored is not None:
+            self.prompt_entries = self.choices * (1 + (scored or 0))
         self._columns: dict[int, _LogprobColumns] = {}  # By choice.
         self.read_reply_options(body)
 
@@ -98,7 +102,7 @@ class _LogprobColumns:
         self._tokens = tokens
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._offset = 0
-        self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+        self._rows: list[tuple[str, float | None, Raw | None, int]] = []
 
     def add_prompt(self, prompt: Scores, text: str) -> None:
         """The text may lack a BOS, or a first space, that the tokenizer added."""
@@ -123,7 +127,7 @@ class _LogprobColumns:
         named: dict[str, float] = {}
         for each, value in (top | {token: logprob}).items():
             named.setdefault(self._tokens.name(each), value)  # Of two tokens with one text, the likelier stands.
-        self._rows.append((self._tokens.name(token), logprob, named, self._offset))
+        self._rows.append((self._tokens.name(token), logprob, encoded(named), self._offset))
 
     def _pass_in(self, text: str, token: int) -> None:
         piece = self._decode(self._tokens.encoder.token_bytes(token))

@@ -18,7 +18,10 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 
 
 class ConversationOptions(Options, kw_only=True):
-    advice: ClassVar[dict[str, str]] = Options.advice | {"chat_template": "only --chat-template can set it"}
+    advice: ClassVar[dict[str, str]] = Options.advice | {
+        "chat_template": "only --chat-template can set it",
+        "enable_thinking": "put it in chat_template_kwargs",
+    }
 
     chat_template_kwargs: dict[str, Any] = {}
     thinking_token_budget: int | None = None

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from oarlock.api.limits import MAX_REPLY_ENTRIES
 from oarlock.frontends.http.apis.options import Options
 from oarlock.frontends.http.body import json_line
-from oarlock.serving.errors import CallError, ErrorKind
+from oarlock.serving.errors import CallError, InvalidArgument
 from oarlock.serving.requests.admission import CallContext
 from oarlock.serving.requests.generation import Generation
 from oarlock.serving.service import Service
@@ -29,6 +29,7 @@ class Exchange(ABC):
     method: ClassVar[str]  # In the metrics and the log.
     id_prefix: ClassVar[str]
     requests: list[GenerateRequest]
+    prompt_entries = 0  # How many the reply has for each token of a prompt.
 
     def __init__(self, service: Service, fields: Json) -> None:
         assert service.model.encoder
@@ -39,6 +40,7 @@ class Exchange(ABC):
         self.model = service.model.name
         self.prompts: list[Scores] = []
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.reasoning_tokens = 0
+        self.begun: set[int] = set()  # The choices that have been written.
         self._cached_of: dict[int, int] = {}  # By prompt.
 
     @abstractmethod
@@ -70,15 +72,17 @@ class Exchange(ABC):
         """The unstreamed reply, as JSON."""
         async with self.events(call) as stream:
             events = sorted([event async for event in stream], key=lambda event: event.index)
-        first = self.requests[0]
-        entries = self.output_tokens * (1 + (first.logprobs or 0))
-        entries += 0 if first.prompt_logprobs is None else self.prompt_tokens * (1 + first.prompt_logprobs)
-        if entries > MAX_REPLY_ENTRIES:
-            message = f"the reply is too large: it has {entries} entries, and the limit is {MAX_REPLY_ENTRIES}"
-            raise CallError(ErrorKind.RESOURCE_EXHAUSTED, message)
-        if first.logprobs is None and first.prompt_logprobs is None:
+        logprobs = self.requests[0].logprobs
+        _check_entries(self.prompt_tokens * self.prompt_entries + self.output_tokens * (1 + (logprobs or 0)))
+        if logprobs is None and not self.prompt_entries:
             return msgspec.json.encode(self.whole(events))
         return await asyncio.to_thread(lambda: msgspec.json.encode(self.whole(events)))  # Objects for every token.
+
+    async def chunk(self, event: CompletionEvent) -> bytes:
+        """The streamed reply's next bytes, if the event adds any."""
+        if self.prompt_entries and event.index not in self.begun:
+            return await asyncio.to_thread(lambda: b"".join(self.pieces(event)))
+        return b"".join(self.pieces(event))
 
     @asynccontextmanager
     async def events(self, call: CallContext) -> AsyncIterator[AsyncIterator[CompletionEvent]]:
@@ -88,6 +92,7 @@ class Exchange(ABC):
             generations = [await starts[0]] if len(starts) == 1 else await _all_or_first_error(starts)
             self.prompts = [generation.prompt for generation in generations]
             self.prompt_tokens = sum(len(prompt.token_ids) for prompt in self.prompts)
+            _check_entries(self.prompt_tokens * self.prompt_entries)
             streams = [self._counted(generation, index) for index, generation in enumerate(generations)]
             async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as events:
                 yield events
@@ -106,6 +111,11 @@ def sse(data: Json, named: bool = False) -> bytes:
     """A server-sent event. A named one takes its name from its `type`."""
     line = b"data: %b\n\n" % json_line(data)
     return b"event: %b\n%b" % (data["type"].encode(), line) if named else line
+
+
+def _check_entries(count: int) -> None:
+    if count > MAX_REPLY_ENTRIES:
+        raise InvalidArgument(f"the reply is too large: it has {count} entries, and the limit is {MAX_REPLY_ENTRIES}")
 
 
 async def _all_or_first_error(starts: list[Any]) -> list[Generation]:

@@ -115,13 +115,13 @@ class Response(BlocksExchange):
             "text": {"format": {"type": "text"}} | body.text,
         }
         self._tokens = TokenWriter(self.encoder, request)
-        self._logprobs: dict[int, list[Json]] = {}  # By text block.
-        self._unsent_logprobs: list[Json] = []
+        self._logprobs: dict[int, list[msgspec.Raw]] = {}  # By text block.
+        self._unsent_logprobs: list[msgspec.Raw] = []
         self._sequence = itertools.count()
 
     def changes(self, event: CompletionEvent) -> Iterator[Json]:
         if event.logprobs:
-            self._unsent_logprobs += self._tokens.entries(event)[event.reasoning_tokens :]
+            self._unsent_logprobs += self._tokens.entries(event)
         return super().changes(event)
 
     def pieces(self, event: CompletionEvent) -> Iterator[bytes]:
@@ -165,6 +165,8 @@ class Response(BlocksExchange):
 
     def finished(self) -> Json:
         cut = self.was_cut(self.blocks[-1])
+        if texts := [block for block in self.blocks if block.kind == "text"]:
+            self._take_logprobs(texts[-1])  # Those of calls after it.
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._item(block) for block in self.blocks],
@@ -204,7 +206,7 @@ class Response(BlocksExchange):
         place = {"item_id": self._item_id(block), "output_index": block.index}
         return {"type": f"response.{change}"} | place | ({} if block.kind == "call" else {"content_index": 0}) | fields
 
-    def _take_logprobs(self, block: Block) -> list[Json]:
+    def _take_logprobs(self, block: Block) -> list[msgspec.Raw]:
         taken, self._unsent_logprobs = self._unsent_logprobs, []
         self._logprobs.setdefault(block.index, []).extend(taken)
         return taken
@@ -221,22 +223,17 @@ def _read_tool(path: str, tool: _Tool) -> Json:
 
 def _read_input(instructions: str | None, items: str | list[Any]) -> list[ChatMessage]:
     """A turn of the assistant's is several items, and one message."""
-    messages = [ChatMessage("system", instructions)] if instructions else []
+    turns = [[ChatMessage("system", instructions)]] if instructions else []
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     for path, item in entries("input", items, _Item):
-        message, last = _read_item(path, item), messages[-1] if messages else None
-        if last and _continues(last, message, leads=len(messages) == 1):
-            messages[-1] = ChatMessage(
-                last.role,
-                simplest(as_parts(last.content) + as_parts(message.content)),
-                reasoning=last.reasoning + message.reasoning,
-                tool_calls=[*last.tool_calls, *message.tool_calls],
-            )
+        message = _read_item(path, item)
+        if turns and _continues(turns[-1][-1], message, leads=len(turns) == 1):
+            turns[-1].append(message)
         else:
-            messages.append(message)
-    if not messages:
+            turns.append([message])
+    if not turns:
         raise InvalidArgument("input is empty")
-    return messages
+    return [_joined(turn) if len(turn) > 1 else turn[0] for turn in turns]
 
 
 def _continues(last: ChatMessage, message: ChatMessage, leads: bool) -> bool:
@@ -245,9 +242,20 @@ def _continues(last: ChatMessage, message: ChatMessage, leads: bool) -> bool:
     return leads and {last.role, message.role} <= {"system", "developer"}  # Many templates take only one.
 
 
+def _joined(turn: list[ChatMessage]) -> ChatMessage:
+    return ChatMessage(
+        turn[0].role,
+        simplest([part for each in turn for part in as_parts(each.content)]),
+        reasoning="".join(each.reasoning for each in turn),
+        tool_calls=[call for each in turn for call in each.tool_calls],
+    )
+
+
 def _read_item(path: str, item: _Item) -> ChatMessage:
     match item.type or "message":
         case "message" if item.role:
+            if item.content is None and item.role == "user":
+                raise InvalidArgument(f"{path} has no content")
             return ChatMessage(item.role, read_content(f"{path}.content", item.content))
         case "reasoning":
             parts = as_parts(read_content(f"{path}.content", item.content or item.summary))
