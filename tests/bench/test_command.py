@@ -29,13 +29,14 @@ def test_a_shape_with_a_tokenizer_is_timed_with_text_and_with_a_schema(tmp_path,
     tiny = TINY_LLAMA | {"model_type": "llama", "vocab_size": 50_000, "hidden_size": 64, "num_hidden_layers": 1}
     monkeypatch.setitem(shapes.SHAPES, "tiny", tiny)
     cases = [replace(case, streams=2) for case in command.all_cases([], [])]
+    cases = [replace(case, new_tokens=min(case.new_tokens, 4)) if case.kind == "http" else case for case in cases]
     monkeypatch.setattr(command, "all_cases", lambda *_: cases)
     command.add_arguments(parser := argparse.ArgumentParser())
     flags = ["--only", "structured", "text", "http", f"--tokenizer={smol_folder}", "--serve=--device cpu"]
     command.run(parser.parse_args(["tiny:bf16", *flags, f"--json={tmp_path / 'bench.json'}"]))
     timed = {figure["case"] for figure in json.loads((tmp_path / "bench.json").read_text())["figures"]}
     assert timed >= {"step, 2 streams, 128 in, JSON schema", "text, 2 streams, 128 in, text in, text out"}
-    assert timed >= {f"http, 2 streams, 32 in, 128 out, {api}" for api in ("gRPC", "Chat Completions")}
+    assert timed >= {f"http, 2 streams, 32 in, 4 out, {api}" for api in ("gRPC", "Chat Completions")}
 
 
 @pytest.mark.full
