@@ -10,6 +10,7 @@ WORKDIR /home/oarlock
 
 # A published port cannot reach loopback. So the server starts only with a key, client certificates or --insecure.
 ENV OARLOCK_HOST=0.0.0.0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
-EXPOSE 50051
+# The second is for --openai-port 8000.
+EXPOSE 50051 8000
 ENTRYPOINT ["oarlock"]
 CMD ["serve"]
