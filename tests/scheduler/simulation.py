@@ -100,11 +100,14 @@ class Device:
         self.drafted = []  # For each verify step, the draft's passes.
         self.adapters = {NO_ADAPTER: None}
         self.memory = [[None] * PAGE_TOKENS for _ in range(pages)]
+        self.held = {}  # By a plan's id, where that is checked: the pages that sequences held when it was made.
+        self.readable = range(pages)
         self.writers = {}  # By page, the slot that has written it in this step.
 
     def run(self, plan):
         self.check_limits(plan.segments)
         self.writers.clear()
+        self.readable = self.held.pop(id(plan), self.readable)
         self.apply(plan)
         if plan.verify:
             return self.run_verify(plan.segments, plan.verify)
@@ -247,7 +250,8 @@ class Device:
         finite = True
         for table, window in enumerate(self.layout.windows):
             first = max(start + 1 - window, 0) // PAGE_TOKENS * PAGE_TOKENS if window else 0
-            pages = (slot.tables[table][position // PAGE_TOKENS] for position in range(first, slot.length, PAGE_TOKENS))
+            pages = [slot.tables[table][position // PAGE_TOKENS] for position in range(first, slot.length, PAGE_TOKENS)]
+            assert all(page in self.readable for page in pages)
             found = [key for page in pages for key in self.memory[page]]
             for key, right in zip(found, slot.keys[first : slot.length], strict=False):
                 if key != right + table + slot.tenant:
@@ -282,6 +286,7 @@ class Simulation:
         costs=COSTS,
         layout="dense",
         max_context=None,
+        check_holding=False,
     ):
         limits = StepLimits(slots, tokens, logits, max_context or pages * PAGE_TOKENS, LAYOUTS[layout])
         speculator = None if speculation == "off" else Speculator(costs, speculation == "always")
@@ -290,7 +295,15 @@ class Simulation:
         self.device = Device(limits, pages, context_per_token)
         self.plans = []
         self.outputs = defaultdict(list)
-        self.loop = StepLoop(self.scheduler, self.plans.append, lambda: self.device.run(self.loop.in_flight[0]))
+        self.loop = StepLoop(self.scheduler, self.launch, lambda: self.device.run(self.loop.in_flight[0]))
+        self.check_holding = check_holding
+
+    def launch(self, plan):
+        self.plans.append(plan)
+        if self.check_holding:
+            pool = self.scheduler.cache._pool
+            firsts = filter(pool.is_held, range(pool.size))
+            self.device.held[id(plan)] = {page for first in firsts for page in pool.bundles.get(first, [first])}
 
     def record(self, committed):
         for output in committed.outputs if committed else ():

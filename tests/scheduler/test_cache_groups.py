@@ -6,7 +6,7 @@ import pytest
 
 from oarlock.core.plan import CONTINUE
 from oarlock.core.requests import Request
-from tests.scheduler.simulation import LAYOUTS, VOCABULARY, Simulation, run_alone
+from tests.scheduler.simulation import LAYOUTS, POISON, VOCABULARY, Simulation, run_alone
 
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
@@ -103,3 +103,16 @@ def test_a_cancelled_prompt_goes_on_from_where_it_was_for_those_that_wait(layout
     simulation.scheduler.cancel(leader.id)
     simulation.run()
     assert simulation.tokens(follower) == run_alone(follower)[0] and prefilled(simulation) <= 1016
+
+
+@every_layout
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_prompt_that_spoils_its_own_prefix_harms_no_other(layout, cancelled):
+    simulation = Simulation(layout=layout, pages=1000, tokens=300)
+    spoiler, other = Request(0, [*text(0, 280), POISON, *text(1, 400)], 3), Request(1, text(0, 279), 3)
+    simulation.scheduler.submit(spoiler)
+    simulation.step()
+    if cancelled:
+        simulation.scheduler.cancel(spoiler.id)
+    simulation.run(other)
+    assert simulation.tokens(other) == run_alone(other)[0] and simulation.scheduler.cache.used_pages == 0

@@ -64,6 +64,31 @@ def test_late_masks_change_no_token_under_preemption_and_speculation(seed, layou
     assert simulation.scheduler.cache.used_pages == 0
 
 
+@pytest.mark.parametrize("speculation", ["off", "always"])
+@pytest.mark.parametrize("layout", ["recurrent", "only-windows"])
+def test_a_next_turn_resumes_from_a_reply_however_it_ended(layout, speculation):
+    """By its length, a stop token or a cancel, and perhaps with drafts in flight or just after a late mask."""
+    pick = random.Random(0)
+    for _ in range(250):
+        sizes = {"pages": 30, "logits": 32, "layout": layout, "speculation": speculation, "check_holding": True}
+        simulation = MaskedSimulation(lambda _: pick.choice([0, 1, 3]), **sizes)
+        stops = frozenset(pick.sample(range(VOCABULARY), pick.choice([0, 3])))
+        prompt, constraint = pick.choices(range(VOCABULARY), k=pick.randint(26, 33)), pick.choice([ANY, None])
+        request = Request(0, prompt, pick.randint(1, 40), stop_token_ids=stops, constraint=constraint)
+        simulation.masked_tokens = {0: 0} if constraint else {}
+        simulation.scheduler.submit(request)
+        for _ in range(pick.choice([2, 3, 4, 6, 200])):
+            simulation.step()
+        if not constraint and simulation.loop.in_flight and pick.random() < 0.5:
+            simulation.commit()
+        simulation.scheduler.cancel(0)
+        simulation.due.clear()
+        turn = Request(1, [*prompt, *simulation.tokens(request), 1], 1)
+        simulation.run(turn)
+        assert simulation.tokens(turn) == run_alone(turn)[0]
+        assert stops or len(turn.token_ids) - simulation.outputs[1][0].cached_tokens <= 34
+
+
 def test_a_slow_grammar_is_seldom_waited_for_and_costs_the_others_no_step():
     simulation = MaskedSimulation(lambda request_id: 2 if request_id == 0 else 0, pages=200)
     simulation.run(Request(0, [1], 200, constraint=ANY), Request(1, [2], 600, constraint=ANY), Request(2, [3], 600))

@@ -57,6 +57,7 @@ class Load:
         least = LAYOUTS[layout].sequence_pages(self.context, tokens)
         self.options = {
             "layout": layout,
+            "check_holding": True,
             "speculation": speculation,
             "long_rope_after": self.long_rope_after,
             "slots": slots,
