@@ -7,6 +7,7 @@ import torch
 
 from oarlock.kernels.operands import Activations, DeferredNorm
 from oarlock.kernels.state import StepShape
+from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.delta_net import DeltaNetSpec
 from oarlock.models.layers.loader import make_norm
 from oarlock.models.layers.residual import InputNorm, PendingMatmul, PostNorm, ReduceAddNorm, plain_values
@@ -45,7 +46,9 @@ def test_a_spec_lists_exactly_the_tensors_of_transformers(tmp_path, family):
     assert ours == theirs
     in_layers = [shape for name, shape in theirs.items() if ".layers." in name and len(shape) == 2]
     on_states = sum(3 * each.value_heads * each.key_dim * each.value_dim for each in spec.blocks(DeltaNetSpec))
-    assert spec.cost.token_macs - on_states == sum(rows * columns for rows, columns in in_layers)
+    windowed = [each for each in spec.blocks(AttentionSpec) if not each.cost(spec.hidden).context_macs]
+    on_windows = sum(each.window * each.query_heads * (each.key_dim + each.value_dim) for each in windowed)
+    assert spec.cost.token_macs - on_states - on_windows == sum(rows * columns for rows, columns in in_layers)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

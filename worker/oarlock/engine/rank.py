@@ -107,4 +107,4 @@ def _memory(device: torch.device) -> tuple[int, int]:
 def _context_per_token(spec: ModelSpec) -> float:
     """The context at which a token's attention takes as long as its matmuls."""
     cost = spec.cost
-    return cost.token_macs / cost.context_macs / _ATTENTION_SLOWDOWN
+    return cost.token_macs / max(cost.context_macs, 1) / _ATTENTION_SLOWDOWN

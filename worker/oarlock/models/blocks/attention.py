@@ -9,6 +9,8 @@ from oarlock.models.rope import RopeSpec
 from oarlock.models.sharding import HeadShard, Shard, check_heads, head_elements
 from oarlock.models.tensors import Linears, LinearSpec, Vectors, VectorSpec, fusable, norm_weight
 
+_SHORT_WINDOW = 4096  # Up to here, a window costs every token about the same.
+
 
 class QueryGrowth(NamedTuple):
     """Queries are multiplied by 1 + beta * log(1 + position // period)."""
@@ -85,7 +87,10 @@ class AttentionSpec(BlockSpec):
         check_heads(self.query_heads, ranks)
 
     def cost(self, hidden: int) -> Cost:
-        return super().cost(hidden)._replace(context_macs=self.query_heads * (self.key_dim + self.value_dim))
+        token_macs, position_macs = super().cost(hidden).token_macs, self.query_heads * (self.key_dim + self.value_dim)
+        if self.window and self.window <= _SHORT_WINDOW:
+            return Cost(token_macs + self.window * position_macs)
+        return Cost(token_macs, position_macs)
 
     def cache(self, shard: Shard, itemsize: int) -> CacheSpec | None:
         if self.kv_layer is not None:
