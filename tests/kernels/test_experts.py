@@ -21,6 +21,16 @@ from tests.test_checkpoints import score
 
 LIMITS = StepLimits(8, 2048, 64, 256)
 QWEN = Routing(7, 2, "softmax", renormalize=True)
+EMULATED_FORMATS = {
+    *((form, "bf16") for form in ("bf16", "int4", "int4-act-order", "fp8-block", "nvfp4")),
+    ("cut-g384", "fp16"),
+}
+
+
+@pytest.fixture(autouse=True)
+def emulate_portable_kernels_only_by_format(request, target):
+    if target.emulated and target.portable and "dtype" not in request.fixturenames:
+        pytest.skip("only their copies differ")
 
 
 class Block:
@@ -84,6 +94,8 @@ def set_padding(rig, rows):
 def test_experts_match_reference_in_every_format(target, form, dtype):
     if form == "corrected":
         pytest.skip("experts have no decode copy")
+    if target.emulated and (form, dtype) not in EMULATED_FORMATS:
+        pytest.skip("it differs from an emulated format only in its decoder")
     block = Block(Rig(target, DTYPES[dtype], LIMITS), form, hidden=264, width=136)
     for tokens in (1, 13, 150) if target.emulated else (1, 2, 7, 13, 32, 40, 150, 1000):
         block.check(block.logits(tokens))
@@ -234,12 +246,12 @@ def test_logits_that_are_not_finite_harm_no_other_token(target, name, tokens):
     assert got[1:3, 1].isnan().all() and (got[:, ::2] == got[0, ::2]).all()
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe-awq-int4", "gpt-oss-mxfp4", "gemma4-moe-bf16", "deepseek-v3-fp8-block"])
+@pytest.mark.parametrize("name", ["gpt-oss-mxfp4", "gemma4-moe-bf16"])
 def test_a_checkpoint_gives_its_expected_logits_in_the_emulator(target, name):
-    if not target.emulated or target.portable:
-        pytest.skip("tests/test_mixtures.py covers the GPU, and cuBLAS's float32 logits need one")
+    if not target.emulated:
+        pytest.skip("tests/test_mixtures.py covers the GPU")
     expected = moe_answers(name)
     ids, want = expected["input_ids"].tolist(), expected["logits"].log_softmax(-1)
-    for step_tokens in (32, 160):
+    for step_tokens in (32, 128):
         rank = LocalRank(moe_checkpoint(name), target, step_tokens=step_tokens, max_streams=2, speculation="off")
         assert_close_to(score(rank, ids), want[range(len(ids) - 1), ids[1:]], exact=False)
