@@ -9,8 +9,8 @@ from oarlock.kernels.cuda.runtime.launcher import Launcher
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import generate, prompts
 from tests.support.checkpoints import projections, quantize, write_tiny_llama
-from tests.support.families import FAMILIES, FULL, LINEAR, write_family
-from tests.support.logprobs import assert_as_accurate_as_transformers
+from tests.support.families import FAMILIES, FULL, LINEAR, MIXTURES, write_family
+from tests.support.logprobs import assert_as_accurate_as_transformers, assert_mixture_agrees
 from tests.weights.writers import gptq
 
 SETTINGS = {"step_tokens": 128, "speculation": "off", "prefix_cache": False}
@@ -33,6 +33,17 @@ def test_a_family_matches_transformers_in_the_emulator(target, family, tmp_path)
     (prompt,) = prompts(12)
     ((token_ids, logprobs),) = generate(rank, [prompt], 12)
     assert_as_accurate_as_transformers(model, prompt + token_ids, logprobs, exact=False)
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_a_mixture_matches_transformers_in_the_emulator(target, family, tmp_path):
+    if not target.emulated or target.portable:
+        pytest.skip("tests/test_mixtures.py covers the GPU, and cuBLAS's float32 logits need one")
+    model, (scored, prompt) = write_family(family, tmp_path), prompts(90, 8)
+    rank = LocalRank(tmp_path, target, **SETTINGS)
+    assert_mixture_agrees(model, scored, rank.run(Request(0, scored, score=True))[0][1], exact=False)
+    ((token_ids, logprobs),) = generate(rank, [prompt], 16)
+    assert_mixture_agrees(model, prompt + token_ids, logprobs, exact=False)
 
 
 @pytest.mark.covers("prefill_attention")

@@ -1,5 +1,6 @@
 """Loads a model with no data and no GPU, to see what each rank would hold and which kernels it would run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -10,8 +11,9 @@ from oarlock.comm.collectives import Collectives
 from oarlock.core.settings import Settings
 from oarlock.engine.loading import add_self_draft, load_decoders
 from oarlock.engine.memory import GPU_RESERVE_BYTES, longest_context, pool_pages
+from oarlock.kernels.cuda.matmul.expert_tiling import choose_expert_kernel
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.operands import Matrix
+from oarlock.kernels.operands import Experts, MatmulKernel, Matrix
 from oarlock.kernels.state import StepShape
 from oarlock.models.decoder import Decoder
 from oarlock.models.layers.latent import LatentAttention
@@ -84,8 +86,7 @@ def needed_context(decoder: Decoder) -> int:
 
 def choices(decoder: Decoder) -> list[MatmulChoice]:
     """One for each matmul."""
-    shapes = step_shapes(decoder.context.limits, adapters=False)
-    decode, prefill = ([shape for shape in shapes if shape.decoding == phase] for phase in (True, False))
+    decode, prefill = _phases(decoder)
     by_projection = {
         each: MatmulChoice(each.role, _describe(each.matrix), _ranges(each, decode), _ranges(each, prefill))
         for each in set(decoder.projections)
@@ -97,12 +98,32 @@ def choices(decoder: Decoder) -> list[MatmulChoice]:
             )
     routed = [
         MatmulChoice(
-            role, f"{each.count} x {_describe(replace(matrix, rows=matrix.rows // each.count))}", "routed", "routed"
+            role,
+            f"{each.count} x {_describe(replace(matrix, rows=matrix.rows // each.count))}",
+            *_expert_ranges(each, decoder),
         )
         for each in decoder.experts
         for role, matrix in (("experts' gate_proj+up_proj", each.gate_up), ("experts' down_proj", each.down))
     ]
     return [*(by_projection[each] for each in decoder.projections), *routed]
+
+
+def _expert_ranges(experts: Experts, decoder: Decoder) -> list[str]:
+    has_gemm = MatmulKernel.GEMM in decoder.context.ops.kernels
+    return [
+        _runs(shapes, lambda shape: choose_expert_kernel(experts, shape.tokens, has_gemm).value)
+        for shapes in _phases(decoder)
+    ]
+
+
+def _phases(decoder: Decoder) -> list[list[StepShape]]:
+    """The shapes of decode steps, and of the others."""
+    shapes = step_shapes(decoder.context.limits, adapters=False)
+    return [[shape for shape in shapes if shape.decoding == phase] for phase in (True, False)]
+
+
+def _runs(shapes: list[StepShape], choice: Callable[[StepShape], str]) -> str:
+    return ", ".join(f"{name} to {list(run)[-1].tokens}" for name, run in groupby(shapes, choice))
 
 
 def _describe(matrix: Matrix) -> str:
@@ -117,4 +138,4 @@ def _ranges(projection: Projection, shapes: list[StepShape]) -> str:
         matrix, kernel, _ = projection.matmul(shape)
         return kernel.value + " on the copy" * (matrix is projection.copy)
 
-    return ", ".join(f"{name} to {list(run)[-1].tokens}" for name, run in groupby(shapes, choice))
+    return _runs(shapes, choice)
