@@ -162,8 +162,8 @@ _HYBRID_EXPERTS = _QWEN_EXPERTS | {
     "head_dim": 64,
     "linear_num_key_heads": 3,
     "linear_num_value_heads": 6,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
 }
 _DEEPSEEK_EXPERTS = _NARROW | {"n_routed_experts": 15, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 _LATENT = _DEEPSEEK_EXPERTS | {

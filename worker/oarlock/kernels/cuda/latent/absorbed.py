@@ -53,12 +53,12 @@ class AbsorbedAttention:
     def _attend(self, queries: Tensor, heads: LatentHeads, pages: KvPages) -> None:
         launcher = self._launcher
         octets = ceil_div(heads.count, 8 * ceil_div(heads.count, 8 * _MOST_OCTETS))
-        warps = max(ceil_div(heads.spec.latent_dim, 64), octets)
+        warps = ceil_div(heads.spec.latent_dim, 64)
         launcher.launch(
             "latent_attention",
             latent_defines(heads, pages) | {"WARPS": warps, "OCTETS": octets},
             (launcher.gpu.sms, 1),
-            32 * warps + 32,
+            32 * (warps + octets + 1),
             shared_bytes=launcher.gpu.chained_shared_bytes,
             keys=launcher.tma_matrix(pages.key_rows, PAGE_TOKENS),
             latents=launcher.tma_matrix(pages.value_rows, PAGE_TOKENS),
