@@ -14,7 +14,9 @@ from tests.weights.writers import WRITERS
 MODULE, CONFIG = "model.layers.0.mlp.experts", {"model_type": "qwen3_moe"}
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.full] * (index % 5 > 0)) for index, name in enumerate(WRITERS)]
+)
 def test_a_part_of_every_held_expert_has_the_stored_values(tmp_path, name):
     """Slices are on the groups' grid and off it, and the second width ends in a short block."""
     generator, hidden = torch.Generator().manual_seed(0), 128

@@ -24,6 +24,7 @@ from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import LOOPBACK, RandomFormat
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.experts import ExpertsSpec, distinct_experts
+from oarlock.models.blocks.latent import LatentAttentionSpec
 from oarlock.models.sharding import Shard
 from oarlock.models.spec import ModelSpec
 from oarlock.weights.sources.config import read_spec
@@ -182,7 +183,9 @@ def _kv_bytes(spec: ModelSpec, case: Case, fp8_kv: bool) -> float:
     """What the case's mean step reads of the keys and values."""
     itemsize = 1 if fp8_kv else 2
     context = case.prompt_tokens + (SHORT + LONG) / 2
-    return case.streams * sum(
-        itemsize * heads.kv_heads * (heads.key_dim + heads.value_dim) * min(context, heads.window or context)
+    latents = sum(each.latent_dim + each.rope_dim for each in spec.blocks(LatentAttentionSpec)) * context
+    others = sum(
+        heads.kv_heads * (heads.key_dim + heads.value_dim) * min(context, heads.window or context)
         for heads in spec.blocks(AttentionSpec)
     )
+    return case.streams * itemsize * (latents + others)
