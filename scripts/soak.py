@@ -7,9 +7,9 @@ Flags that are not listed here go to `oarlock serve`, such as --gpus 2 --kv-toke
 import argparse
 import asyncio
 import io
+import itertools
 import random
 import socket
-import statistics
 import sys
 import time
 from collections import Counter, defaultdict
@@ -31,7 +31,7 @@ Status = grpc.StatusCode
 SAMPLES = 40
 GROWTH_BYTES = {"host": 16 << 20, "GPU": 0}  # From the run's second quarter to its last. The first warms caches.
 PATIENCE_SECONDS = 300
-OVERSIZED_REST_SECONDS = 5
+OVERSIZED_REST_SECONDS = 10
 WORDS = ("the", " boat", " naïve", " 船", " 🚣", "\n", "{{ x }}", "%s", " 42", "<|im_end|>")
 SAMPLING = {
     "temperature": (0, 0.7, 2),
@@ -60,6 +60,7 @@ class User:
     ) -> None:
         self.client, self.http, self.info, self.outcomes = client, http, info, outcomes
         self.rng = random.Random(seed)
+        self.turns = itertools.count()
         self.prefix = self.tokens(48)
 
     async def run(self, until: float) -> None:
@@ -70,7 +71,7 @@ class User:
 
     async def run_oversized(self, until: float) -> None:
         while time.monotonic() < until:
-            for kind in [self.oversized, self.http_oversized][: 1 + self.info.has_chat_template]:
+            for kind in [self.oversized] * 4 + [self.http_oversized] * 3 * self.info.has_chat_template:
                 await self.make(kind)
             await asyncio.sleep(OVERSIZED_REST_SECONDS)
 
@@ -84,6 +85,10 @@ class User:
             status, details = HTTPStatus(error.status), str(error)
         require(status in allowed, f"{kind.__name__} ended with {status.name} {details}")
         self.outcomes[kind.__name__, status.name] += 1
+
+    def next_of(self, *options):
+        """In turn, so that each has warmed the server up early."""
+        return options[next(self.turns) % len(options)]
 
     def words(self) -> str:
         return "".join(self.rng.choices(WORDS, k=self.rng.randint(1, 20)))
@@ -159,13 +164,11 @@ class User:
         return {status}, self.client.generate(**self.request() | fault)
 
     def oversized(self):
-        field, value = self.rng.choice(
-            [
-                ("prompt", "a" * (limits.MAX_PROMPT_CHARACTERS + 1)),
-                ("prompt", "a " * (limits.MAX_PROMPT_CHARACTERS // 8)),
-                ("token_ids", [1] * (limits.MAX_PACKED_BYTES // 4)),
-                ("messages", [{"role": "user", "content": ""}] * limits.MAX_FIELDS),
-            ]
+        field, value = self.next_of(
+            ("prompt", "a" * (limits.MAX_PROMPT_CHARACTERS + 1)),
+            ("prompt", "a " * (limits.MAX_PROMPT_CHARACTERS // 8)),
+            ("token_ids", [1] * (limits.MAX_PACKED_BYTES // 4)),
+            ("messages", [{"role": "user", "content": ""}] * (limits.MAX_FIELDS // 2 + 1)),
         )
         return {Status.INVALID_ARGUMENT}, self.client.generate(**{field: value})
 
@@ -207,7 +210,7 @@ class User:
     def http_oversized(self):
         too_long = b'{"prompt": "%b"}' % (b"a" * (limits.MAX_PROMPT_CHARACTERS + 1))
         too_many = b'{"prompt": [%b[]]}' % (b"[]," * (limits.MAX_MESSAGE_BYTES // 4))
-        body = self.rng.choice([too_long, too_many, bytes(limits.MAX_MESSAGE_BYTES + 1)])
+        body = self.next_of(too_long, too_many, bytes(limits.MAX_MESSAGE_BYTES + 1))
         status = HTTPStatus.BAD_REQUEST if body is too_long else HTTPStatus.REQUEST_ENTITY_TOO_LARGE
         return {status}, self.post("/v1/completions", data=io.BytesIO(body))
 
@@ -234,10 +237,10 @@ async def watch_memory(client: AsyncClient, driver: int, seconds: float) -> dict
 
 
 def report_memory(memory: dict[tuple[str, str], list[int]]) -> list[str]:
-    """Returns what grew."""
+    """Returns what grew. Each quarter counts at its least, when no oversized call is open."""
     grown, quarter = [], SAMPLES // 4
     for (name, kind), samples in memory.items():
-        quarters = [statistics.median(samples[start : start + quarter]) for start in range(0, SAMPLES, quarter)]
+        quarters = [min(samples[start : start + quarter]) for start in range(0, SAMPLES, quarter)]
         print(f"{name}, {kind} memory: {', '.join(f'{size / 2**20:.1f}' for size in quarters)} MiB by quarter")
         if quarters[3] - quarters[1] > GROWTH_BYTES[kind]:
             grown.append(f"the {kind} memory of {name} grew")

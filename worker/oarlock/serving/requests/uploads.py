@@ -12,6 +12,7 @@ from oarlock.serving.errors import CallError, ErrorKind
 
 _BYTES_A_SECOND = 64 << 20  # Of one client's large bodies.
 _TRIM_SECONDS = 1.0
+_LIBC = ctypes.CDLL(None)
 
 
 class Sender:
@@ -80,4 +81,4 @@ class Uploads:
         if self._trim:
             self._trim.cancel()
         loop = asyncio.get_running_loop()
-        self._trim = loop.call_later(_TRIM_SECONDS, loop.run_in_executor, None, ctypes.CDLL(None).malloc_trim, 0)
+        self._trim = loop.call_later(_TRIM_SECONDS, loop.run_in_executor, None, _LIBC.malloc_trim, 0)

@@ -107,7 +107,7 @@ def _copy_on_this_host(manifest: Manifest, folder: Path) -> None:
 
 def _fill(folder: Path, source: Path, links: dict[str, Path]) -> Manifest:
     contents = {str(path.relative_to(source)): path.read_bytes() for path in small_files(source)}
-    check_temporary_room(sum(map(len, contents.values())))
+    check_temporary_room(2 * sum(map(len, contents.values())))  # Reading the tokenizer copies it once more.
     for name in contents | links:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name, content in contents.items():
