@@ -1,16 +1,26 @@
 """The oarlock command as a child process."""
 
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
 import psutil
+import pytest
 
 COMMAND = [sys.executable, "-m", "oarlock"]
 
 
 def oarlock(*arguments):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300)
+
+
+def on_own_disk(folder, options="rw"):
+    """The start of a command whose TMPDIR is `folder`, as a file system that no other process sees."""
+    mount = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {options} none {folder} && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
+        pytest.skip("cannot mount a file system; that takes root")
+    return [*mount, "env", f"TMPDIR={folder}"]
 
 
 def is_running(process):

@@ -1,7 +1,6 @@
 """The commands as a user runs them, each with a Ray of its own."""
 
 import ipaddress
-import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +12,7 @@ import psutil
 import pytest
 
 from oarlock import Client
-from tests.cli.process import COMMAND, is_running, oarlock, serving
+from tests.cli.process import COMMAND, is_running, oarlock, on_own_disk, serving
 from tests.serving.expect import eventually, health, status
 from tests.support.checkpoints import write_tiny_llama
 
@@ -144,10 +143,7 @@ def test_what_cannot_be_served_is_refused_in_one_line(tiny, tmp_path):
 @pytest.mark.parametrize("options", ["size=64k", "nr_inodes=3", "ro"])
 def test_a_temporary_folder_with_no_room_is_named_in_one_line(tiny, options):
     with tempfile.TemporaryDirectory(dir="/tmp") as small:
-        mount = ["unshare", "--mount", "sh", "-c", f'mount -t tmpfs -o {options} none {small} && exec "$@"', "sh"]
-        if not shutil.which("unshare") or subprocess.run([*mount, "true"], capture_output=True).returncode:
-            pytest.skip("cannot mount a file system; that takes root")
-        command = [*mount, "env", f"TMPDIR={small}", *COMMAND, "serve", tiny]
+        command = [*on_own_disk(small, options), *COMMAND, "serve", tiny]
         assert_one_line(subprocess.run(command, capture_output=True, text=True), f"the temporary folder {small}")
 
 

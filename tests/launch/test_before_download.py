@@ -61,6 +61,7 @@ def test_a_branch_that_moves_during_the_download_changes_nothing(hub, model, tmp
         ({"generation_config.json": {"num_beams": 4}}, [], "num_beams"),
         ({"tokenizer.json": "{"}, [], "tokenizer"),
         ({"chat_template.jinja": "{% if"}, [], "chat template"),
+        ({"own.jinja": ""}, ["--chat-template={}/own.jinja"], "is empty"),
         ({}, ["--max-context=513"], "the model's 512"),
         ({}, ["--max-context=100", "--kv-tokens=64"], "--kv-tokens"),
         ({}, ["--host=192.0.2.1"], "not loopback"),

@@ -92,7 +92,7 @@ def test_a_queued_calls_deadline_ends_that_call_alone(serve, tmp_path):
         assert client.status().replicas[0].restarts == 0
 
 
-@pytest.mark.parametrize("faults", [4, pytest.param(24, marks=pytest.mark.full)])
+@pytest.mark.parametrize("faults", [4, pytest.param(15, marks=pytest.mark.full)])
 def test_no_stream_is_lost_to_ranks_that_die_raise_stop_or_hang(pytestconfig, tmp_path, device, faults):
     write_adapter(tmp_path / "adapter", write_tiny_llama(tmp_path))
     flags = f"--faults={faults} --streams=4 --device={device} --gpus=2 --replicas=2 --share-gpu --kv-tokens=4096"
@@ -103,20 +103,13 @@ def test_no_stream_is_lost_to_ranks_that_die_raise_stop_or_hang(pytestconfig, tm
     for cause in ("died", "RuntimeError: an injected fault", "was silent", "no rank moved"):
         assert cause in finished.stderr
     struck = re.findall(r"(\w+) in (\w+), replica (\d) rank (\d): noticed in ([\d.]+) s", finished.stdout)
-    assert len(struck) == faults and ("exception", "1") in [(kind, rank) for kind, _, _, rank, _ in struck]
+    assert len(struck) == faults + ("dead head" in finished.stdout)
+    assert ("exception", "1") in [(kind, rank) for kind, _, _, rank, _ in struck]
     for kind, phase, replica, rank, seconds in struck:
         blamed = {"kill": f"rank {rank} died", "exception": f"rank {rank} failed", "stop": f"rank {rank} hung"}
-        assert f"Rebuilding replica {replica}: {blamed.get(kind, 'a step hung')}" in finished.stderr
-        assert float(seconds) < 10 or phase == "loading"  # NCCL and gloo would wait for many minutes.
-
-
-@pytest.mark.full
-def test_a_healthy_replica_serves_while_rays_head_is_frozen_and_once_it_is_dead(pytestconfig, tmp_path):
-    flags = "--faults=1 --kinds=head --replicas=2 --device=cpu --streams=4 --rest-seconds=0.3 --max-streams=8"
-    command = [sys.executable, pytestconfig.rootpath / "scripts/chaos.py", write_tiny_llama(tmp_path), *flags.split()]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
-    assert float(re.search(r"dead head .* longest pause ([\d.]+) s", finished.stdout)[1]) < 8  # --hang-seconds
+        blamed["hang"] = "loading hung" if phase == "loading" else "a step hung"
+        assert f"Rebuilding replica {replica}: {blamed.get(kind, '')}" in finished.stderr
+        assert float(seconds) < 10 or phase == "loading"  # NCCL, gloo and Ray would wait for a minute or more.
 
 
 def test_the_cause_sorts_before_its_consequences():

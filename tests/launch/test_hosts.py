@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -13,8 +14,9 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from tests.cli.process import COMMAND, is_running
+from tests.cli.process import COMMAND, is_running, on_own_disk
 from tests.serving.expect import eventually
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_llama
 from tests.support.logprobs import assert_logprobs_agree
 
@@ -100,7 +102,14 @@ def test_one_replica_spans_two_hosts_that_share_a_token(hosts, tmp_path, pytestc
 
         second.token.write_text(first.token.read_text() + "\r\n")
         serve = [*COMMAND, "serve", folder, "--gpus=2", "--device=cpu", "--max-streams=4", f"--ray-address={HEAD}"]
-        with second.keep(*join) as worker, first.keep(*serve) as server:
+        write_adapter(folder / "adapter", folder)
+        with (
+            second.keep(*join) as worker,
+            tempfile.TemporaryDirectory(
+                dir="/tmp"
+            ) as own,  # As on real hosts, no rank sees the driver's pinned folder.
+            first.keep(*on_own_disk(own), *serve, f"--lora=a={folder}/adapter") as server,
+        ):
             tokens, logprobs, pids = json.loads(first.run(sys.executable, "-c", ASK)[0])
             model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
             assert_logprobs_agree(model, [5, 6, 7, *tokens], logprobs, exact=True)

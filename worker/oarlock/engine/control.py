@@ -6,8 +6,6 @@ import socket
 import threading
 import time
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
@@ -35,6 +33,8 @@ _MOVED_BYTES = 4 << 20
 
 class Control:
     """Make it on the thread that will run the steps."""
+
+    spec: ModelSpec  # Set once the model has loaded, which is before any adapter comes.
 
     def __init__(self, config: RankConfig) -> None:
         self.adapters: dict[int, Adapter] = {}
@@ -100,17 +100,11 @@ class Control:
                         self._send(AdapterRead(self._read_adapter(message, pieces)))
                         pieces.clear()
 
-    @cached_property
-    def _spec(self) -> ModelSpec:
-        from oarlock.weights.sources.config import read_spec
-
-        return read_spec(Path(self._config.folder))
-
     def _read_adapter(self, order: ReadAdapter, pieces: list[bytes]) -> str | None:
         from oarlock.weights.lora import read_adapter
 
         try:
-            spec, max_rank = self._spec, self._config.settings.max_lora_rank
+            spec, max_rank = self.spec, self._config.settings.max_lora_rank
             self.adapters[order.id] = read_adapter(json.loads(order.config), b"".join(pieces), spec, max_rank)
         except BaseException as error:  # The driver waits for an answer, even to a panic in safetensors.
             return str(error) if isinstance(error, CheckpointError) else repr(error)

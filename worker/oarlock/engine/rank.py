@@ -61,6 +61,7 @@ def _serve(config: RankConfig, control: Control, collectives: Collectives, stack
         decoder, draft = load_model(config, collectives, report)
         for folder in filter(None, (config.folder, config.settings.draft)):
             check_unchanged(Path(folder))
+        control.spec = decoder.spec
         buffers = stack.enter_context(closing(decoder.context.buffers))
         stack.enter_context(buffers.on(buffers.compute_stream))
         runner, ready = start_runner(config, decoder, draft, report)

@@ -49,6 +49,8 @@ def check_model(settings: Settings, find: Find = locate, scratch: Path | None = 
     def read() -> ServedModel:
         with naming_source(pins[0].folder, pins[0].manifest.source):
             model = read_model(settings, access, pins[0].folder, spec)
+            if settings.chat_template and not (model.chat and model.chat.template):
+                raise StartupError(f"--chat-template {settings.chat_template} is empty")
             if settings.openai_port is not None and not model.encoder:
                 raise StartupError(f"--openai-port needs a tokenizer, and {model.folder} has none")
         return dataclasses.replace(model, pins=tuple(pins))

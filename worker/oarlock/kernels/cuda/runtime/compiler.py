@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,15 +31,17 @@ class Compiler:
     def cubin(self, variant: Variant) -> bytes:
         digest = hashlib.sha256(repr((self._toolchain, self._architecture, variant)).encode()).hexdigest()
         path = self._cache / f"{variant.kernel}-{digest[:32]}.cubin"
-        if not path.exists():
-            cubin = self._compile(variant)
+        with suppress(OSError):
+            return path.read_bytes()
+        cubin = self._compile(variant)
+        with suppress(OSError):  # A cache that is full or read-only costs only time.
             self._cache.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self._cache, delete=False) as file:
+            with tempfile.TemporaryDirectory(dir=self._cache) as partial, open(f"{partial}/cubin", "wb") as file:
                 file.write(cubin)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(file.name, path)  # Other ranks see all of it or none.
-        return path.read_bytes()
+                os.replace(file.name, path)  # Other ranks see all of it or none.
+        return cubin
 
     def _compile(self, variant: Variant) -> bytes:
         source = KERNELS[variant.kernel]
