@@ -8,7 +8,8 @@ from oarlock.core.plan import CONTINUE
 from oarlock.core.requests import Request
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import WITH_LOGPROBS, prompts
-from tests.runner.test_speculation import SAMPLINGS, assert_same_as_plain, start
+from tests.runner.test_speculation import SAMPLINGS, assert_same_as_plain, start, with_the_emulator_too
+from tests.runner.threads import on_ranks
 from tests.support.families import write_family
 from tests.support.logprobs import assert_as_accurate_as_transformers
 
@@ -94,3 +95,28 @@ def test_a_draft_model_has_its_own_part_of_the_pool(tmp_path, target, family):
     (text,) = prompts(150)
     batches = [[Request(0, text[:9], 40, SAMPLINGS[0]), Request(1, text, 9, SAMPLINGS[1])]] * 2
     assert assert_same_as_plain(tmp_path, target, batches, speculation="always", draft=str(tmp_path)) == 1
+
+
+@with_the_emulator_too
+@pytest.mark.parametrize("family", ["gemma3", "qwen3.5", "glm4-moe-lite"])
+def test_choices_share_a_prompt_from_its_first_step_on(tmp_path, target, family):
+    dense = {"mlp_layer_types": ["dense"] * 2} if "moe" in family else {}  # Rounding could change the routing.
+    model, (prompt,) = write_family(family, tmp_path, **dense), prompts(150)
+    rank = poisoned(LocalRank(tmp_path, target, step_tokens=256, speculation="off"))
+    choices = [Request(seed, prompt, 8, replace(WITH_LOGPROBS, seed=seed)) for seed in range(3)]
+    results, count = computed(rank, *choices)
+    assert count == 150 + 2 * (150 - (64 if family == "qwen3.5" else 144))
+    for token_ids, logprobs in results:
+        assert_as_accurate_as_transformers(model, prompt + token_ids, logprobs, exact=target is None)
+
+
+def test_ranks_with_uneven_shares_resume_from_the_same_plans(checkpoint):
+    folder, model = checkpoint
+    (prompt,) = prompts(150)
+
+    def twice(rank):
+        return [computed(poisoned(rank) if first else rank, Request(0, prompt, 4, WITH_LOGPROBS)) for first in (1, 0)]
+
+    for _, ([(token_ids, logprobs)], count) in on_ranks(3, folder, twice):
+        assert count <= 128
+        assert_as_accurate_as_transformers(model, prompt + token_ids, logprobs, exact=True)

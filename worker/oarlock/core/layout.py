@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from oarlock.core.arithmetic import ceil_div, round_up
 from oarlock.core.cache import PAGE_TOKENS, CacheSpec, KvSpec, StatePart, StateSpec
+from oarlock.core.errors import StartupError
 
 _PAGE_ALIGNMENT, _PIECE_ALIGNMENT = 128, 16
 _MOST_ROWS = 2**31 - 2**24  # Which leaves room for the spare pages.
@@ -78,6 +79,8 @@ def lay_out(ranks: Sequence[Sequence[CacheSpec]], max_context: int) -> PoolLayou
     page_bytes = sum(PAGE_TOKENS * spec.token_bytes for spec in kv if spec.window == windows[0])
     page_rows = PAGE_TOKENS * max((spec.heads for spec in kv), default=1)
     if parts or len(windows) > 1:
+        if any(len(set(spec.dims)) > 1 for spec in kv):  # Kernels take one stride for a layer's keys and values.
+            raise StartupError("--draft cannot pair latent attention with sliding windows or recurrent layers")
         # Kernels count in rows, so a page is a whole number of any layer's.
         row_bytes = [dim * spec.itemsize for spec in kv for dim in spec.dims]
         sizes = [page_bytes, *(PAGE_TOKENS * spec.token_bytes for spec in kv), *(part.nbytes for part in parts)]
