@@ -44,8 +44,8 @@ def test_a_chat_that_resumes_from_the_cache_matches_transformers(checkpoint, tar
     rank = poisoned(LocalRank(folder, target, pages=200, step_tokens=100).warm_up())
     system, first, second, third, *others = prompts(200, 90, 20, 30, 140, 141, 142)
 
-    def ask(batch, seen):
-        requests = [Request(index, prompt, 20, WITH_LOGPROBS) for index, prompt in enumerate(batch)]
+    def ask(batch, seen, new_tokens=20):
+        requests = [Request(index, prompt, new_tokens, WITH_LOGPROBS) for index, prompt in enumerate(batch)]
         results, count = computed(rank, *requests)
         assert count <= sum(map(len, batch)) - seen
         for prompt, (token_ids, logprobs) in zip(batch, results, strict=True):
@@ -55,7 +55,8 @@ def test_a_chat_that_resumes_from_the_cache_matches_transformers(checkpoint, tar
     history = ask([system + first] * 3, seen=2 * (290 - 128))
     history = ask([history + second], seen=len(history) - 16)
     ask([history[:-25] + third], seen=len(history) - 25 - 128)  # The template rewrote the reply's opening.
-    ask([system + others[0]], seen=0)
+    history = ask([system + others[0]], seen=0, new_tokens=115)
+    ask([history[:-20] + third], seen=len(history) - 20 - 128)  # A stop string cut the reply.
     ask([system + each for each in others[1:]], seen=2 * (200 - 128))
     assert rank.scheduler.cache.used_pages == 0
 

@@ -132,8 +132,8 @@ class Device:
             table = self.slots[grant.slot].tables[grant.table]
             assert grant.index not in table
             table.update(enumerate(grant.pages, start=grant.index))
-        for restore in plan.restores:
-            for source, target in zip(restore.sources, restore.targets, strict=True):
+        for copy in plan.copies:
+            for source, target in zip(copy.sources, copy.targets, strict=True):
                 self.memory[target] = self.memory[source].copy()
         for snapshot in plan.snapshots:
             assert snapshot.position % 64 == 0

@@ -52,6 +52,17 @@ def test_a_reply_that_stops_is_resumed_from_near_its_end(layout):
 
 
 @every_layout
+@pytest.mark.parametrize("speculation", ["off", "always"])
+def test_a_next_turn_need_not_repeat_the_very_end_of_a_reply(layout, speculation):
+    """A stop string may have cut it, or a template may write its tool call in another way."""
+    for seed, length in enumerate(range(130, 330, 13)):
+        simulation = Simulation(layout=layout, pages=300, logits=32, speculation=speculation)
+        prompt = text(seed, 100 + seed)
+        kept = prompt + ask(simulation, prompt, length)[0][: -3 * seed - 1]
+        assert len(kept) - ask(simulation, kept + text(0, 5))[1] <= 128
+
+
+@every_layout
 @pytest.mark.parametrize("shared", [129, 191, 700])
 def test_the_third_prompt_to_share_a_system_prompt_recomputes_at_most_128_tokens(layout, shared):
     """The pool is too small to keep every page that the windows have left."""

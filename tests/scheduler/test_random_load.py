@@ -18,7 +18,14 @@ def random_request(rng, request_id, context, histories):
     if rng.random() < 0.2:
         return Request(request_id, prompt, sampling=sampling, score=True, adapter=adapter)
     stops = frozenset(rng.sample(range(VOCABULARY), rng.choice([0, 0, 3])))
-    return Request(request_id, prompt, rng.randint(1, min(60, context - len(prompt))), sampling, stops, adapter=adapter)
+    return Request(
+        request_id,
+        prompt,
+        rng.randint(1, min(rng.choice([60, 60, 220]), context - len(prompt))),
+        sampling,
+        stops,
+        adapter=adapter,
+    )
 
 
 def continued(rng, request, long_rope_after):

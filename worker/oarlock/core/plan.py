@@ -47,8 +47,8 @@ class PageGrant(Struct, frozen=True, array_like=True):
     table: int = 0
 
 
-class Restore(Struct, frozen=True, array_like=True):
-    """Copies a snapshot's pages over a new slot's checkpoint."""
+class PageCopy(Struct, frozen=True, array_like=True):
+    """From a snapshot to a new slot's checkpoint, or from a checkpoint to a snapshot."""
 
     sources: list[int]
     targets: list[int]
@@ -102,7 +102,7 @@ class StepPlan(Struct, frozen=True, tag=True, omit_defaults=True):
     adapter_loads: list[AdapterLoad] = []
     verify: VerifyStep | None = None
     rewinds: list[Rewind] = []
-    restores: list[Restore] = []  # In order: a snapshot may be evicted for a later slot's checkpoint.
+    copies: list[PageCopy] = []  # In order: one's source may be evicted for a later one's target.
     snapshots: list[Snapshot] = []
 
 

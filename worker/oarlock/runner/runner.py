@@ -149,8 +149,8 @@ class Runner:
             self._slots.grant(plan.grants)
         if self._recurrent and (plan.admissions or plan.snapshots):
             self._slots.mark_states(plan)
-            for restore in plan.restores:
-                self._decoder.kv_cache.copy_pages(restore.sources, restore.targets)
+        for copy in plan.copies:
+            self._decoder.kv_cache.copy_pages(copy.sources, copy.targets)
         for rewind in plan.rewinds:
             self._slots.rewind(rewind)
         # In steady decoding the segments repeat, and the device already has them.

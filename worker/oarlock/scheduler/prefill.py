@@ -43,7 +43,6 @@ class PrefillPlanner:
         if not passed or budget.backlog:
             self._plan_in_order(plan, step, budget)
             self._owed = max(self._owed - (budget.spent - passed), 0)
-        self._cache.end_plan()
         step.long = budget.long and bool(admitter.prefilling)
 
     def _plan_passing(self, plan: StepPlan, step: Step, budget: PrefillBudget) -> None:

@@ -79,9 +79,11 @@ class Scheduler:
             return None
         admitter, plan, step = self._admitter, StepPlan([], [], []), Step([], [], set())
         admitter.rebalance()
+        self.cache.begin_plan(plan)
         self._plan_decodes(plan, step)
         if admitter.prefilling or admitter.followers or admitter.waiting.head():
             self._prefill.plan(plan, step)
+        self.cache.end_plan(plan)
         if not plan.segments:
             return None
         admitter.planned_steps += 1

@@ -105,10 +105,13 @@ class CacheManager:
         self._publish(sequence)
         self.refused = None
 
-    def end_plan(self) -> None:
-        """After a plan's last chunk."""
+    def begin_plan(self, plan: StepPlan) -> None:
+        if self._recurrent and self._prefix_cache:
+            self._recurrent[0].plan_reply_snapshots(plan)
+
+    def end_plan(self, plan: StepPlan) -> None:
         for group in self._recurrent:
-            group.end_plan()
+            group.end_plan(plan)
 
     def release(self, sequence: Sequence, finite: bool = True) -> None:
         digests = self._digests(sequence)[: sequence.planned // PAGE_TOKENS] if finite else []
