@@ -68,8 +68,11 @@ def agents(url: str, folder: Path) -> None:
     from agents import Agent, ModelSettings, OpenAIChatCompletionsModel, OpenAIResponsesModel, Runner, function_tool
     from openai import AsyncOpenAI
 
+    opening = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]["<"]
+
     async def run(api: type, streamed: bool) -> None:
         settings = ModelSettings(tool_choice="required", parallel_tool_calls=False, temperature=0, max_tokens=99)
+        settings.extra_body = {"logit_bias": {opening: -100}}  # Or so small a model would call the tool for ever.
         model = api(NAME, AsyncOpenAI(base_url=f"{url}/v1"))
         agent = Agent(
             "Pilot", "Be brief.", model=model, model_settings=settings, tools=[function_tool(tide)], output_type=Tide
@@ -118,7 +121,7 @@ def litellm(url: str, folder: Path) -> None:
         history.append(asked := litellm.stream_chunk_builder(list(chunks)).choices[0].message)
         for call in asked.tool_calls:
             history.append(
-                {"role": "tool", "tool_call_id": call.id, "content": tide(**json.loads(call.function.arguments))}
+                {"role": "tool", "tool_call_id": call.id, "content": tide(json.loads(call.function.arguments)["port"])}
             )
         reply = litellm.completion(**shared, tools=tools, response_format=Tide, max_tokens=99)
         assert calls.pop() and Tide.model_validate_json(reply.choices[0].message.content)
@@ -167,11 +170,14 @@ def guidellm(url: str, folder: Path) -> None:
     flags = {
         "backend": f"kind=openai_http,target={url}",
         "tokenizer": f"kind=huggingface_auto,model={folder}",
+        "profile": "kind=sweep",
         "constraint": "kind=max_requests,count=2",
         "data": "kind=synthetic_text,prompt_tokens=16,output_tokens=4",
     }
     command = [sys.executable, "-m", "guidellm", "run", *(f"--{name}={value}" for name, value in flags.items())]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        command, env=os.environ | {"GUIDELLM__MAX_WORKER_PROCESSES": "1"}, check=True, stdout=subprocess.DEVNULL
+    )
     runs = json.loads(Path("benchmarks.json").read_text())["benchmarks"]
     requests = [run["requests"] for run in runs]
     counts = [request["output_tokens"] for each in requests for request in each["successful"]]
