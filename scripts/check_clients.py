@@ -123,7 +123,7 @@ def litellm(url: str, folder: Path) -> None:
             history.append(
                 {"role": "tool", "tool_call_id": call.id, "content": tide(json.loads(call.function.arguments)["port"])}
             )
-        reply = litellm.completion(**shared, tools=tools, response_format=Tide, max_tokens=99)
+        reply = litellm.completion(**shared, response_format=Tide, max_tokens=99)
         assert calls.pop() and Tide.model_validate_json(reply.choices[0].message.content)
         try:
             litellm.completion(**shared, max_tokens=2047)
