@@ -40,7 +40,9 @@ class DecodeAttention:
     ) -> None:
         gpu, rule = self._launcher.gpu, self._split_rule(heads)
         (splits, split_count), most_splits = self._schedule.splits(rule), self._schedule.most_splits(rule)
-        warps = 6 if max(heads.spec.key_dim, heads.spec.value_dim) <= 128 else 3  # Or few stages would fit.
+        widest = max(heads.spec.key_dim, heads.spec.value_dim)
+        # Six warps would leave the ring room for only one stage, and so no load would overlap another.
+        warps = 3 if widest > 256 or (widest * pages.keys.itemsize > 384 and heads.shard.group > 6) else 6
         defines = {"WARPS": warps, "PACK": min(heads.shard.group, _PACK), "PREPARE": int(shape.decoding)}
         self._launcher.launch(
             "decode_attention",
