@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -123,6 +124,20 @@ def test_late_or_lost_masks_hold_up_no_one_and_change_no_token(client, fault):
                 mask_worker.resume()
         assert tokens + [token for chunk in stream for token in chunk.token_ids] == want
     assert client.status().replicas[0].restarts == 0
+
+
+@pytest.mark.full
+def test_a_frozen_mask_worker_is_replaced_and_new_files_do_not_reach_the_next(serve_on, folder, tmp_path):
+    options = {"token_ids": PROMPT, "regex": "[0-9]{200}", "seed": 3, "timeout": 120}
+    with serve_on(shutil.copytree(folder, tmp_path / "model"), step_tokens=32, hang_seconds=4) as client:
+        file = tmp_path / "model" / "tokenizer.json"
+        file.write_text(file.read_text().replace("0x3", "0x_").replace("0x6", "0x3").replace("0x_", "0x6"))
+        want, frozen = client.generate(**options).text, mask_worker_of(client)
+        with closing(client.stream(**options)) as stream:
+            text = next(stream).text
+            frozen.suspend()
+            assert client.generate(**options).text == text + "".join(chunk.text for chunk in stream) == want
+        assert want.isdecimal() and not is_running(frozen) and client.status().replicas[0].restarts == 0
 
 
 @pytest.mark.full

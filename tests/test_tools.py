@@ -31,8 +31,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client(serve, folder):
-    with serve(folder, kv_tokens=4096, speculation="always") as client:
+def client(serve, device, folder):
+    with serve(folder, device=device, kv_tokens=4096, max_streams=4, step_tokens=256, speculation="always") as client:
         yield client
 
 

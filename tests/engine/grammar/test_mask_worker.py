@@ -1,20 +1,26 @@
 """The mask worker's process, driven as rank 0 drives it."""
 
+import itertools
+import json
 import os
 import signal
 import threading
 from contextlib import closing
 from multiprocessing.connection import wait
 from queue import SimpleQueue
+from unittest.mock import ANY
 
 import numpy as np
+import psutil
 import pytest
 
 from oarlock.core.requests import Constraint
 from oarlock.engine.grammar.lane import Lane
 from oarlock.engine.grammar.mask_worker import CompileQueue
-from oarlock.engine.grammar.messages import Advance, Close, Open, Setup
+from oarlock.engine.grammar.messages import Advance, Answer, Close, Open, Setup
 from oarlock.engine.grammar.process import MaskWorkerProcess
+from oarlock.engine.grammar.trial import MOST_SECONDS, try_compiling
+from tests.serving.expect import eventually
 from tests.serving.toy import EOS, PIECES, byte_ids, toy_tokenizer
 
 
@@ -45,6 +51,28 @@ def test_masks_follow_a_request_and_are_used_again_and_any_error_is_answered():
             worker.send(Close(request_id))
         for request_id, (text, words) in enumerate([('{"$ref": "\\ud800"}', "$ref ?"), ("[" * 99_999, "too deeply")]):
             assert words in ask(worker, Open(request_id, Constraint("json_schema", text), [])).error
+
+
+def test_abandoned_compiling_stops_and_holds_up_no_one():
+    endless = Constraint("json_schema", json.dumps({"patternProperties": {f"^a{i}$": {} for i in range(5000)}}))
+    large = Constraint("json_schema", json.dumps({"enum": list(range(9000))}))
+    with start() as worker:
+        ask(worker, Open(-1, Constraint("regex", "x"), []))
+        for request_id in range(8):
+            worker.send(Open(request_id, endless, [], client=1))
+        process = psutil.Process(worker._process.pid)
+        eventually(lambda: len(process.children()) == 2)
+        assert ask(worker, Open(9, large, [], client=2)) == Answer(9, ANY)
+        for request_id in reversed(range(8)):
+            worker.send(Close(request_id))
+        eventually(lambda: not process.children())
+        assert process.cpu_times().children_user < MOST_SECONDS
+
+
+@pytest.mark.full
+def test_a_trial_has_a_limit():
+    with pytest.raises(ValueError, match="too complex to compile in 1 s"):
+        try_compiling(lambda: sum(itertools.count()), lambda: False, seconds=1)
 
 
 def test_one_clients_slow_grammars_leave_threads_for_another():

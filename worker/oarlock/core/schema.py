@@ -1,5 +1,7 @@
 """Rewrites a JSON schema as one that llguidance enforces in full. It passes over keywords that it does not know."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -51,47 +53,47 @@ def escape_regex(text: str) -> str:
 
 
 def enforceable(schema: Any, root: Any = None) -> Any:
-    """Without annotations, and with only the definitions that it uses, which are in `root` if that is given.
+    """Without annotations, and with only the definitions that it uses, which may be in `root`, an earlier result.
 
     Raises ValueError for a keyword that cannot be enforced.
     """
-    cleaner = _Cleaner(schema if root is None else root)
+    cleaner = _Cleaner(schema, _anchors(schema)) if root is None else _Cleaner(root, {})
     cleaned, definitions = cleaner.clean(schema, "#"), {}
     while cleaner.pending:
         reference = cleaner.pending.pop()
-        definitions[cleaner.names[reference]] = cleaner.clean(resolve(cleaner.root, reference), reference)
+        definitions[cleaner.names[reference]] = cleaner.clean(cleaner.resolve(reference), reference)
     return cleaned | {"$defs": definitions} if definitions else cleaned
 
 
-def resolve(root: Any, reference: Any) -> Any:
+def resolve(root: Any, reference: Any, anchors: Mapping[str, Any] | None = None) -> Any:
     """What a $ref points to."""
     if not (isinstance(reference, str) and reference.startswith("#")):
         raise ValueError(f"the $ref {reference} must start with #: no other document is fetched")
     anchor, *steps = unquote(reference[1:]).split("/")
-    found = _find_anchor(root, anchor) if anchor else root
-    for step in steps:
-        try:
+    try:
+        found = (anchors or {})[anchor] if anchor else root
+        for step in steps:
             found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            raise ValueError(f"the $ref {reference} points to nothing") from None
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"the $ref {reference} points to nothing") from None
     return found
 
 
-def _find_anchor(root: Any, anchor: str) -> Any:
-    pending = [root]
+def _anchors(root: Any) -> dict[str, Any]:
+    anchors, pending = {}, [root]
     while pending:
         if isinstance(value := pending.pop(), dict):
-            if value.get("$anchor") == anchor:
-                return value
+            if isinstance(name := value.get("$anchor"), str):
+                anchors[name] = value
             pending += value.values()
         elif isinstance(value, list):
             pending += value
-    raise ValueError(f"the $ref #{anchor} points to nothing")
+    return anchors
 
 
 class _Cleaner:
-    def __init__(self, root: Any) -> None:
-        self.root = root
+    def __init__(self, root: Any, anchors: Mapping[str, Any]) -> None:
+        self.resolve = partial(resolve, root, anchors=anchors)
         self.names: dict[str, str] = {}  # Of definitions, by the reference to each.
         self.pending: list[str] = []
 
@@ -128,7 +130,7 @@ class _Cleaner:
 
     def _refer(self, reference: Any) -> str:
         if not isinstance(reference, str) or reference not in self.names:
-            resolve(self.root, reference)
+            self.resolve(reference)
             self.names[reference] = str(len(self.names))
             self.pending.append(reference)
         return f"#/$defs/{self.names[reference]}"
@@ -155,7 +157,7 @@ class _Cleaner:
         """Leaves `propertyNames` in place, to be refused, if it is of any other form."""
         names = schema["propertyNames"]
         if isinstance(names, dict) and "$ref" in names:
-            names = resolve(self.root, names["$ref"])
+            names = self.resolve(names["$ref"])
         names, values = self.clean(names, f"{path}/propertyNames"), schema.get("additionalProperties", True)
         rules = {} if names is True else {"enum": []} if names is False else names
         if rules.pop("type", "string") != "string":

@@ -21,13 +21,15 @@ from oarlock.core.requests import Constraint
 from oarlock.engine.grammar.lane import Job, Lane
 from oarlock.engine.grammar.matcher import Matcher
 from oarlock.engine.grammar.messages import Advance, Answer, Open, Setup, ToMaskWorker
+from oarlock.engine.grammar.trial import try_compiling
 
 _SHORT_SECONDS = 1e-4  # After a mask that took longer, the stream's next gets a thread to itself.
 _SHORT_THREADS = 2  # The others share so many. More would spend their time passing the GIL around.
 _QUICK_SECONDS, _SLOW_MASKS = 0.002, 8  # After a mask that took longer, so many more go to the slow lane.
 _SWITCH_SECONDS = 1e-4  # Checking a schema is Python, which by default would keep the GIL for 5 ms at a time.
 _STACK_BYTES = 256 << 20  # Grammars are compiled by recursion.
-_LARGE_CHARACTERS = 16_384  # Larger constraints have threads of their own.
+_LARGE_CHARACTERS = 16_384  # Larger constraints have threads of their own, and a trial.
+_TRIALS_REMEMBERED = 1024
 _COMPILES_A_CLIENT = 2  # Of each size, at once.
 _ERROR_CHARACTERS = 500  # A status must fit in gRPC's metadata.
 
@@ -42,6 +44,10 @@ class _Stream:
     slow_masks: int = 0
     busy: bool = False
     closed: bool = False
+
+    @property
+    def large(self) -> bool:
+        return sum(len(each.text) for each in (self.constraint, *self.constraint.parts)) > _LARGE_CHARACTERS
 
 
 @dataclass(slots=True)
@@ -86,6 +92,7 @@ class MaskWorker:
         self._channel = channel
         self._masks = masks
         self._mask_bytes = setup.mask_bytes
+        self._tried: deque[int] = deque(maxlen=_TRIALS_REMEMBERED)
         self._streams: dict[int, _Stream] = {}
         self._free_indices = list(reversed(range(setup.mask_count)))
         self._sending, self._closing = threading.Lock(), threading.Lock()
@@ -104,8 +111,7 @@ class MaskWorker:
                     self._advance(message.tokens)
                 elif isinstance(message, Open):
                     self._streams[message.id] = stream = _Stream(message.id, message.constraint)
-                    size = sum(len(each.text) for each in (stream.constraint, *stream.constraint.parts))
-                    queue = self._large if size > _LARGE_CHARACTERS else self._small
+                    queue = self._large if stream.large else self._small
                     queue.put(message.client, self._job(stream, message.output_ids))
                 else:
                     stream = self._streams.pop(message.id)
@@ -159,7 +165,11 @@ class MaskWorker:
 
     def _make_mask(self, stream: _Stream, tokens: list[int]) -> None:
         if stream.matcher is None:
-            stream.matcher = Matcher(self._vocabulary, stream.constraint)
+            compile = partial(Matcher, self._vocabulary, stream.constraint)
+            if stream.large and (key := hash((stream.constraint.text, stream.constraint.parts))) not in self._tried:
+                try_compiling(compile, lambda: stream.closed)
+                self._tried.append(key)
+            stream.matcher = compile()
             stream.mask_index = self._free_indices.pop()
         began = time.perf_counter()
         mask, size = stream.matcher.mask_after(tokens), self._mask_bytes

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from oarlock.api import limits
@@ -114,4 +115,5 @@ def _callable_tools(request: GenerateRequest, functions: Functions) -> dict[str,
             tools[name] = _NO_ARGUMENTS if takes_none else _ANY_ARGUMENTS | (schema or {})
         else:
             tools[name] = _ANY_ARGUMENTS
+    check_characters("tools", len(msgspec.json.encode(tools)), limits.MAX_GRAMMAR_CHARACTERS)
     return tools

@@ -13,6 +13,7 @@ from oarlock.serving.syntax.lark import ANY_TEXT, Lark, literal
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "integer", float: "number"}
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _MOST_BRANCHES = 4096
+_MOST_ALTERNATIVES = 64  # That a parser looks at for one argument, since it runs on the driver's loop.
 
 Schema = dict[str, Any]
 
@@ -22,6 +23,7 @@ class ArgumentsGrammar(ABC):
         self.lark = lark
         self.root = enforceable(schema)
         self._steps = 0
+        self._json: dict[str, str] = {}
 
     @abstractmethod
     def member(self, key: str, schema: Any) -> str:
@@ -72,7 +74,7 @@ class ArgumentsGrammar(ABC):
         elif union := next((key for key in ("anyOf", "oneOf") if key in rest), None):
             options = [list(self.branches(_merged(each, rest))) for each in rest.pop(union)]
             if union == "oneOf":  # The mask worker refuses it unless its branches exclude each other.
-                self.lark.json(self.whole(schema))
+                self.json(schema)
             yield from (branch for option in options for branch in option)
         else:
             types = rest.get("type", _ALL_TYPES)
@@ -84,9 +86,11 @@ class ArgumentsGrammar(ABC):
             else:
                 yield from (rest | {"type": kind} for kind in types)
 
-    def whole(self, schema: Schema) -> Any:
-        """With the definitions that it needs."""
-        return enforceable(schema, self.root)
+    def json(self, schema: Schema) -> str:
+        """A value in JSON. Each distinct one copies the definitions that it needs, and the grammar's size is bounded."""
+        if (key := repr(schema)) not in self._json:
+            self._json[key] = self.lark.json(enforceable(schema, self.root))
+        return self._json[key]
 
     def string(self, schema: Schema) -> str:
         """A terminal for its text, which has no quotes or escapes."""
@@ -122,7 +126,7 @@ def argument_types(root: Any, key: str) -> set[str]:
         types.update(kind for kind in (stated if isinstance(stated, list) else [stated]) if isinstance(kind, str))
         values = [schema["const"]] if "const" in schema else schema.get("enum")
         if stated is None and isinstance(values, list):
-            types.update(map(type_of, values))
+            types.update(map(type_of, values[:_MOST_BRANCHES]))
         if schema.get("nullable"):
             types.add("null")
     return types
@@ -131,14 +135,14 @@ def argument_types(root: Any, key: str) -> set[str]:
 def _alternatives(root: Any, pending: list[Any]) -> Iterator[Schema]:
     """Nothing has checked a tool's schema unless it is enforced, so this passes over whatever is malformed."""
     seen = set()
-    while pending:
+    while pending and len(seen) < _MOST_ALTERNATIVES:
         if isinstance(schema := pending.pop(), dict) and id(schema) not in seen:
             seen.add(id(schema))
             yield schema
             with suppress(ValueError):
                 pending += [resolve(root, schema["$ref"])] if "$ref" in schema else []
             for key in ("anyOf", "oneOf", "allOf"):
-                pending += schema[key] if isinstance(schema.get(key), list) else []
+                pending += schema[key][:_MOST_ALTERNATIVES] if isinstance(schema.get(key), list) else []
 
 
 def _merged(schema: Any, other: Schema) -> Any:

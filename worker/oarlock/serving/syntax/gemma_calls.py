@@ -95,7 +95,7 @@ class _GemmaGrammar(ArgumentsGrammar):
             return f'"{{" {self.members(schema, _ANY_KEY, literal(","), sort=True)} "}}"'
         if kind == "array":
             return f'"[" {self._items(schema)} "]"'
-        return lark.json(self.whole(schema))
+        return self.json(schema)
 
     def _items(self, schema: Schema) -> str:
         prefix, others = schema.get("prefixItems", []), schema.get("items", True)

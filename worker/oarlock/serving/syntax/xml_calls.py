@@ -96,7 +96,7 @@ class _XmlGrammar(ArgumentsGrammar):
             text = lark.text_without([syntax.value_close], " | ".join(strings))
             values.append(f"{self._before_value('true')} {lark.text_then(close, text)}")
         if others := [branch for branch in branches if branch["type"] != "string"]:
-            value = lark.json(self.whole({"anyOf": others}))
+            value = self.json({"anyOf": others})
             values.append(f"{self._before_value('false')} {value} {lark.marker(close)}")
         return lark.rule(f"{GAP} {lark.marker(syntax.key_open)} {key} {lark.either(values)}")
 

@@ -123,6 +123,8 @@ class ChatTemplate:
 
     def _mark(self, value: Any) -> Any:
         """transformers' own pass leaves keys out."""
+        if isinstance(value, str) and value.isascii() and not self.control_tokens.search(value):
+            return value
         if isinstance(value, Mapping):
             return {self._mark(key): self._mark(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
