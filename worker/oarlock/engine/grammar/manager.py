@@ -131,7 +131,8 @@ class GrammarManager:
             entry.retried = not entry.compiled
         for request_id, entry in self._requests.items():
             entry.compiled = False
-            self._scheduler.note_mask(request_id, ready=False)
+            if request_id in self._masks:  # The scheduler does not have the others yet.
+                self._scheduler.note_mask(request_id, ready=False)
             self._open(entry)
 
     def _end(self, request_id: int, finish: Finish, error: str) -> None:

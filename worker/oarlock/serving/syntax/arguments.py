@@ -87,7 +87,7 @@ class ArgumentsGrammar(ABC):
                 yield from (rest | {"type": kind} for kind in types)
 
     def json(self, schema: Schema) -> str:
-        """A value in JSON. Each distinct one copies the definitions that it needs, and the grammar's size is bounded."""
+        """A value in JSON. Each distinct one copies the definitions that it needs, within the grammar's limit."""
         if (key := repr(schema)) not in self._json:
             self._json[key] = self.lark.json(enforceable(schema, self.root))
         return self._json[key]
@@ -134,7 +134,7 @@ def argument_types(root: Any, key: str) -> set[str]:
 
 def _alternatives(root: Any, pending: list[Any]) -> Iterator[Schema]:
     """Nothing has checked a tool's schema unless it is enforced, so this passes over whatever is malformed."""
-    seen = set()
+    seen: set[int] = set()
     while pending and len(seen) < _MOST_ALTERNATIVES:
         if isinstance(schema := pending.pop(), dict) and id(schema) not in seen:
             seen.add(id(schema))

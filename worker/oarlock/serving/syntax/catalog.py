@@ -143,7 +143,7 @@ CALL_SYNTAXES: list[CallSyntax] = [
 _THINK = Reasoning("qwen3", "<think>", "</think>")
 REASONING_SYNTAXES = [
     ANALYSIS,
-    Reasoning("gemma4", "<|channel>thought", "<channel|>"),
+    Reasoning("gemma4", "<|channel>thought", "<channel|>", bare_open="thought\n"),
     Reasoning("mistral", "[THINK]", "[/THINK]"),
     _THINK,
 ]

@@ -16,6 +16,7 @@ class Reasoning:
     name: str
     open: str
     close: str
+    bare_open: str = ""  # What is left of `open` when the model forgets its token.
 
 
 class Opening(Enum):
@@ -61,11 +62,12 @@ class ReplySyntax:
         return Opening.TURN
 
     def read(self, cursor: Cursor, reply: Reply, opening: Opening, exact: bool) -> Reads[None]:
-        """With `exact`, the answer may begin with a line break."""
+        """With `exact` the answer obeys a constraint, so its beginning is left as it is."""
         if self.reasoning and opening in (Opening.TURN, Opening.REASONING):
             reply.thinking = opening is Opening.REASONING
             space = yield from cursor.skip()
-            if (yield from cursor.peek(*self._reasoning_markers)) or opening is Opening.REASONING:
+            opened = opening is Opening.REASONING or (yield from cursor.peek(*self._reasoning_markers))
+            if opened or (not exact and (yield from cursor.take(self.reasoning.bare_open))):
                 yield from self._read_reasoning(cursor, reply, self.reasoning)
             else:
                 cursor.unread(space)
