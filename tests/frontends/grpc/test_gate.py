@@ -93,7 +93,7 @@ def test_a_request_that_never_arrives_is_timed_out_and_holds_up_no_other_client(
     with drive_crew(settings=KEYED) as (client, crew), grpc.insecure_channel(client.address) as channel:
         paths = [OURS, VLLM] * limits.MAX_UPLOADS + [HEALTH, REFLECTION]
         stalled = [channel.stream_stream(path)(iter(over.wait, True), metadata=KEY) for path in paths]
-        with Client(client.address, api_key="other") as other:
+        with Client(client.address, api_key="other") as other:  # On a connection of its own.
             assert other.generate("a", max_tokens=1).text == "a" and health(client.address) == "SERVING"
         for each in stalled:
             with status("INVALID_ARGUMENT", "did not arrive within 1 s"):

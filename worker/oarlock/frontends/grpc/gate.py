@@ -7,7 +7,7 @@ takes a stream, which is the same on the wire, and is read only when we ask.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
 import grpc
@@ -24,6 +24,8 @@ from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument
 from oarlock.serving.service import Service
 
 _MAX_KEYLESS_BYTES = 4096  # A service's or a file's name.
+_CONNECTION_UPLOADS = 2  # Those that end together are copied together, while every stream waits.
+_KEYLESS_UPLOADS = 32  # Of one host. Each grpcurl holds one while it runs.
 
 Handler = Any  # gRPC's stubs do not know its asyncio handlers.
 
@@ -70,7 +72,8 @@ class Gate(grpc.aio.ServerInterceptor):
         with ExitStack() as holding:
             try:
                 caller = access.identify(grpc_credentials(context, access))
-                body = await self._read(context, caller, limits.UPLOAD_SECONDS)
+                turns = (_sender(context.peer()), _CONNECTION_UPLOADS), (caller, limits.MAX_UPLOADS)
+                body = await self._read(context, limits.UPLOAD_SECONDS, *turns)
                 if body is None:
                     raise InvalidArgument("the call has no request")
                 holding.enter_context(self._service.uploads.hold(caller, len(body)))
@@ -82,10 +85,11 @@ class Gate(grpc.aio.ServerInterceptor):
             return await (handler.unary_unary or handler.unary_stream)(request, context)
 
     async def _answer_anyone(self, name: str, kind: type[Message], handler: Handler, context: Any) -> Any:
-        stranger = Caller(b"", hash((name, context.peer().rpartition(":")[0])))  # By host.
+        peer = context.peer()
+        turns = (_sender(name, peer), 1), (_sender(name, peer.rpartition(":")[0], "host"), _KEYLESS_UPLOADS)
 
         async def requests() -> AsyncIterator[Message]:
-            while (body := await self._read(context, stranger, limits.KEYLESS_UPLOAD_SECONDS)) is not None:
+            while (body := await self._read(context, limits.KEYLESS_UPLOAD_SECONDS, *turns)) is not None:
                 if len(body) > _MAX_KEYLESS_BYTES:
                     self._service.uploads.trim_soon()
                     raise InvalidArgument(f"the request has {len(body)} bytes; the limit is {_MAX_KEYLESS_BYTES}")
@@ -104,15 +108,22 @@ class Gate(grpc.aio.ServerInterceptor):
         finally:
             self._keyless_streams -= handler.response_streaming
 
-    async def _read(self, context: Any, caller: Caller, seconds: float) -> bytes | None:
+    async def _read(self, context: Any, seconds: float, *turns: tuple[Caller, int]) -> bytes | None:
+        """Waits for each caller's turn, of so many at once. The last one sets the pace."""
         try:
-            async with asyncio.timeout(seconds), self._service.uploads.turn(caller) as sender:
+            async with asyncio.timeout(seconds), AsyncExitStack() as stack:
+                for turn in turns:
+                    sender = await stack.enter_async_context(self._service.uploads.turn(*turn))
                 if not isinstance(body := await context.read(), bytes):
                     return None
                 await sender.pace(len(body))
                 return body
         except TimeoutError:
             raise InvalidArgument(f"the request did not arrive within {seconds:g} s") from None
+
+
+def _sender(*names: str) -> Caller:
+    return Caller(b"", hash(names))
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

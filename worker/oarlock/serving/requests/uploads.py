@@ -18,9 +18,9 @@ _LIBC = ctypes.CDLL(None)
 class Sender:
     """One client, while it has bodies to send."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_once: int) -> None:
         self.uploads = 0  # With those that wait for a turn.
-        self.turns = asyncio.Semaphore(MAX_UPLOADS)
+        self.turns = asyncio.Semaphore(at_once)
         self._resting = asyncio.Lock()
 
     async def pace(self, body_bytes: int) -> None:
@@ -38,9 +38,9 @@ class Uploads:
         self._trim: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
-    async def turn(self, caller: Caller) -> AsyncIterator[Sender]:
+    async def turn(self, caller: Caller, at_once: int = MAX_UPLOADS) -> AsyncIterator[Sender]:
         """Read a body of unknown size within it. Flow control holds back the client's other bodies."""
-        sender = self._senders.setdefault(caller.client, Sender())
+        sender = self._senders.setdefault(caller.client, Sender(at_once))
         if sender.uploads >= MAX_OPEN_CALLS:
             raise CallError(ErrorKind.RESOURCE_EXHAUSTED, f"this client has {MAX_OPEN_CALLS} requests yet to be read")
         sender.uploads += 1
