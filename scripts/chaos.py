@@ -194,13 +194,18 @@ class Saboteur:
             if result.text.strip() not in ("a", "b"):
                 raise RuntimeError(f"a constrained request gave {result.text!r}")
 
+        async def restarts() -> int:
+            return sum(replica.restarts for replica in (await self.client.status()).replicas)
+
         await constrained()
         (worker := self.descendant("mask_worker")).suspend()
         self.broken.append(worker)
-        began = time.monotonic()
+        began, earlier = time.monotonic(), await restarts()
         async with asyncio.timeout(PATIENCE_SECONDS):
             while worker.is_running():  # A request may go to another replica.
                 await asyncio.gather(*(constrained() for _ in range(4)))
+        if await restarts() > earlier:
+            raise RuntimeError("a frozen mask worker took its replica with it")
         return time.monotonic() - began
 
     def descendant(self, name: str) -> psutil.Process:
