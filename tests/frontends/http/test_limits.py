@@ -79,10 +79,11 @@ def test_millions_of_entries_are_counted_and_not_parsed(toy, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("key", "field"), [(None, "prompt"), ("one", "prompt"), ("one", "unknown"), ("one", "cache_salt")]
+    ("key", "field"), [(None, "prompt"), ("one", "prompt"), ("one", "unknown"), ("one", "cache_salt"), ("one", "regex")]
 )
 def test_a_refused_body_is_freed_without_a_collection(toy, key, field):
-    data = json.dumps({"prompt": "a", field: "a" * (9 << 20)}).encode()
+    large = {field: "a" * (9 << 20)}  # Each is refused at another stage.
+    data = json.dumps({"prompt": "a"} | ({"structured_outputs": large} if field == "regex" else large)).encode()
     gc.disable()
     tracemalloc.start()
     try:

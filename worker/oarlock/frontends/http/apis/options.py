@@ -1,11 +1,13 @@
 """The fields that every API takes alike: sampling, vLLM's extensions, and the forms of a constraint."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 
+from oarlock.core.requests import MAX_LOGIT_BIAS
 from oarlock.frontends.http.body import Body, typed
 from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument
+from oarlock.serving.requests.checks import check_count
 from oarlock.serving.service import Service
 from oarlock.serving.types import ANY_OBJECT, GenerateRequest
 
@@ -55,6 +57,12 @@ class Options(Body, kw_only=True):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     structured_outputs: dict[str, Any] = {}
+
+    @classmethod
+    def read(cls, fields: dict[str, Any], path: str = "") -> Self:
+        if isinstance(biases := fields.get("logit_bias"), dict):  # Before its keys are turned into numbers.
+            check_count("logit_bias", biases, MAX_LOGIT_BIAS)
+        return super().read(fields, path)
 
     def request(self, service: Service, json_schema: str | None = None, **fields: Any) -> GenerateRequest:
         """`fields` are those that the API spells in its own way."""
