@@ -38,3 +38,10 @@ class ContextExceeded(CallError):
     def __init__(self, message: str, limit: int, kind: ErrorKind = ErrorKind.INVALID_ARGUMENT) -> None:
         super().__init__(kind, message)
         self.limit = limit
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """gRPC and futures keep an exception in a cycle, whose frames keep the request until a full collection."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__

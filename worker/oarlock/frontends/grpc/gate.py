@@ -20,7 +20,7 @@ from oarlock.frontends.auth import grpc_credentials
 from oarlock.frontends.grpc.calls import admit, refuse
 from oarlock.frontends.grpc.parsing import parse_request
 from oarlock.serving.access import Caller
-from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument
+from oarlock.serving.errors import CallError, ErrorKind, InvalidArgument, drop_tracebacks
 from oarlock.serving.service import Service
 
 _MAX_KEYLESS_BYTES = 4096  # A service's or a file's name.
@@ -57,7 +57,7 @@ class Gate(grpc.aio.ServerInterceptor):
             try:
                 return await answer(name, kind, handler, context)
             except (grpc.aio.AbortError, asyncio.CancelledError) as error:
-                _drop_tracebacks(error)
+                drop_tracebacks(error)
                 raise
 
         present = (
@@ -124,10 +124,3 @@ class Gate(grpc.aio.ServerInterceptor):
 
 def _sender(*names: str) -> Caller:
     return Caller(b"", hash(names))
-
-
-def _drop_tracebacks(error: BaseException | None) -> None:
-    """gRPC keeps a call's exception in a cycle, and its frames would keep the request until a full collection."""
-    while error:
-        error.__traceback__ = None
-        error = error.__context__

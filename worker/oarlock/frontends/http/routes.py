@@ -18,7 +18,7 @@ from oarlock.frontends.http.apis.exchange import Exchange, Json
 from oarlock.frontends.http.body import check_size, parse_object, receive
 from oarlock.frontends.http.cors import Cors
 from oarlock.frontends.http.errors import HttpError, anthropic_error, explained, http_status, openai_error
-from oarlock.serving.errors import CallError
+from oarlock.serving.errors import CallError, drop_tracebacks
 from oarlock.serving.requests.admission import CallContext
 from oarlock.serving.service import Service
 
@@ -99,6 +99,7 @@ class Routes:
                 self._cors.check(request)
                 return await answer(reply, call)
         except CallError as error:
+            drop_tracebacks(error)
             return await reply.fail(error)
 
     async def _read(self, reply: _Reply, call: CallContext, read: Callable[[Json], _Read]) -> _Read:

@@ -22,6 +22,7 @@ from oarlock.serving.text.template import ChatTemplate, wants_thinking
 from oarlock.serving.text.tokenizer import Check
 from oarlock.serving.types import GenerateRequest, PromptedRequest
 
+_BRIEF_TEXT_CHARACTERS = 10_000  # A few milliseconds of work.
 _LONG_TEXT_CHARACTERS = 100_000
 _END_TOKENS = 16  # Enough for any marker, and the line breaks after it.
 _CHAT_FIELDS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
@@ -40,7 +41,9 @@ class Prompt:
 class Prompts:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
-        # Two queues, so that short prompts never wait behind long ones.
+        # Several queues, so that short prompts never wait behind long ones.
+        # A turn passes on only when the loop comes round, which under load takes longer than a brief text does.
+        self._brief_texts = Turns("tokenize-brief", threads=4, share=64)
         self._short_texts = Turns("tokenize", threads=4, share=2)
         self._long_texts = Turns("tokenize-long", threads=3, share=1)
 
@@ -62,9 +65,13 @@ class Prompts:
         characters = _chat_characters(request) if request.messages else len(request.prompt or "")
         check_characters(form, characters, limits.MAX_PROMPT_CHARACTERS)
         turns = self._long_texts if characters > _LONG_TEXT_CHARACTERS else self._short_texts
+        plain = not (request.tools or (isinstance(request, GenerateRequest) and request.constraint_fields))
+        if plain and characters <= _BRIEF_TEXT_CHARACTERS:
+            turns = self._brief_texts
         return await turns.run(client, partial(self._prepare, request, context))
 
     def close(self) -> None:
+        self._brief_texts.close()
         self._short_texts.close()
         self._long_texts.close()
 
