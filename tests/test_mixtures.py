@@ -18,8 +18,8 @@ from tests.runner.test_runner import WITH_LOGPROBS, generate, prompts
 from tests.runner.test_speculation import SAMPLINGS, assert_same_as_plain
 from tests.runner.threads import on_ranks
 from tests.support.checkpoints import moe_answers, moe_checkpoint, moe_models, save_modules
-from tests.support.families import MIXTURES, write_family
-from tests.support.logprobs import assert_close_to, assert_mixture_agrees
+from tests.support.families import MIXTURES, write_mixture
+from tests.support.logprobs import assert_as_accurate_as_transformers, assert_close_to
 from tests.test_checkpoints import check_expected_logits, check_served_logits, score
 from tests.weights import writers
 from tests.weights.helpers import edited_tensors, refused
@@ -29,14 +29,14 @@ PROMPT = prompts(150)[0]
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """`folder, model = tiny(family)`"""
+    """`folder, model = tiny(family, target)`"""
 
     @cache
-    def tiny(family):
+    def write(family, exact):
         folder = tmp_path_factory.mktemp(family)
-        return folder, write_family(family, folder)
+        return folder, write_mixture(family, folder, exact)
 
-    return tiny
+    return lambda family, target=None: write(family, target is None)
 
 
 @pytest.mark.parametrize("name", moe_models())
@@ -73,9 +73,9 @@ def scored_and_generated(rank):
 
 @pytest.mark.parametrize("family", MIXTURES)
 def test_a_family_matches_transformers(tiny, family, target):
-    folder, model = tiny(family)
+    folder, model = tiny(family, target)
     for token_ids, logprobs in scored_and_generated(LocalRank(folder, target, step_tokens=96).warm_up()):
-        assert_mixture_agrees(model, token_ids, logprobs, exact=target is None)
+        assert_as_accurate_as_transformers(model, token_ids, logprobs, exact=target is None)
 
 
 @pytest.mark.parametrize("family", MIXTURES)
@@ -83,7 +83,7 @@ def test_a_family_matches_transformers_on_three_ranks(tiny, family):
     folder, model = tiny(family)
     first, *others = on_ranks(3, folder, lambda rank: score(rank, PROMPT[:40]))
     assert others == [first, first]
-    assert_mixture_agrees(model, PROMPT[:40], first, exact=True)
+    assert_as_accurate_as_transformers(model, PROMPT[:40], first, exact=True)
 
 
 @pytest.mark.parametrize("family", ["qwen3.5-moe", "mixtral", "minimax-m2", "qwen3-vl-moe"])
@@ -92,7 +92,7 @@ def test_experts_load_as_transformers_holds_them_in_memory(tiny, family, tmp_pat
     _, model = tiny(family)
     model.save_pretrained(tmp_path, save_original_format=False)
     assert any(name.endswith("mlp.experts.gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
-    assert_mixture_agrees(model, PROMPT[:40], score(LocalRank(tmp_path), PROMPT[:40]), exact=True)
+    assert_as_accurate_as_transformers(model, PROMPT[:40], score(LocalRank(tmp_path), PROMPT[:40]), exact=True)
 
 
 def quantize_experts(folder, out, write, **settings):
@@ -144,15 +144,17 @@ def own_act_order(expert, projection, weight):
 )
 def test_each_expert_keeps_its_own_scales_and_order(write, settings, packed, target, tmp_path):
     sizes = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "hidden_size": 64, "num_experts": 3}
-    model = write_family("qwen2-moe", tmp_path, **sizes, num_experts_per_tok=2, num_hidden_layers=1)
+    model = write_mixture("qwen2-moe", tmp_path, target is None, **sizes, num_experts_per_tok=2, num_hidden_layers=1)
     folder = tmp_path / "quantized"
     model = type(model).from_pretrained(quantize_experts(tmp_path, folder, write, **settings), dtype=torch.float32)
     rank = LocalRank(folder, target, step_tokens=96).warm_up()
-    assert_mixture_agrees(model, PROMPT, score(rank, PROMPT), exact=target is None)
+    assert_as_accurate_as_transformers(model, PROMPT, score(rank, PROMPT), exact=target is None)
     if target:
         assert [each.gate_up.packed for each in rank.decoder.experts] == [packed]
     else:
-        assert_mixture_agrees(model, PROMPT[:40], on_ranks(2, folder, lambda rank: score(rank, PROMPT[:40]))[0], True)
+        assert_as_accurate_as_transformers(
+            model, PROMPT[:40], on_ranks(2, folder, lambda rank: score(rank, PROMPT[:40]))[0], True
+        )
 
 
 @pytest.mark.parametrize("family", ["qwen2-moe", "deepseek-v3", "gemma4-moe"])
@@ -172,26 +174,26 @@ def test_padding_and_scratch_full_of_nan_add_nothing(tiny, family, target):
 @pytest.mark.parametrize("stacked", [True, False])
 def test_the_routed_scale_applies_once_and_not_to_the_shared_expert(stacked, target, tmp_path):
     """With adapters allowed, the shared expert is not stacked with the others."""
-    model = write_family("glm4-moe", tmp_path, routed_scaling_factor=3.0, n_shared_experts=2)
+    model = write_mixture("glm4-moe", tmp_path, target is None, routed_scaling_factor=3.0, n_shared_experts=2)
     rank = LocalRank(tmp_path, target, step_tokens=96, lora_folder=None if stacked else ".").warm_up()
     assert [each.shared for each in rank.decoder.experts] == [2 * stacked]
-    assert_mixture_agrees(model, PROMPT, score(rank, PROMPT), exact=target is None)
+    assert_as_accurate_as_transformers(model, PROMPT, score(rank, PROMPT), exact=target is None)
 
 
 def test_a_selection_bias_near_64_stays_float32(tiny, target, tmp_path):
     """Adding 64 to every expert's changes no choice, and in bfloat16 would leave nothing of their differences."""
-    folder, model = tiny("glm4-moe")
+    folder, model = tiny("glm4-moe", target)
     with edited_tensors(shutil.copytree(folder, tmp_path / "shifted")) as tensors:
         (name,) = (name for name in tensors if name.endswith("e_score_correction_bias"))
         tensors[name] = tensors[name].float() + 64
     rank = LocalRank(tmp_path / "shifted", target, step_tokens=96).warm_up()
     assert torch.equal(rank.decoder.experts[0].routing.bias.cpu(), tensors[name])
-    assert_mixture_agrees(model, PROMPT, score(rank, PROMPT), exact=target is None)
+    assert_as_accurate_as_transformers(model, PROMPT, score(rank, PROMPT), exact=target is None)
 
 
 @pytest.mark.parametrize("family", ["deepseek-v2", "deepseek-v3"])
 def test_an_adapter_applies_to_latent_attention_and_shared_experts(family, target, tmp_path):
-    model, generator, adapter = write_family(family, tmp_path), torch.Generator().manual_seed(0), {}
+    model, generator, adapter = write_mixture(family, tmp_path, target is None), torch.Generator().manual_seed(0), {}
     rank = LocalRank(tmp_path, target, step_tokens=96, lora_folder=".", max_lora_rank=8).warm_up()
     for name, linear in rank.spec.modules.items():
         if linear.adaptable:
@@ -209,7 +211,7 @@ def test_an_adapter_applies_to_latent_attention_and_shared_experts(family, targe
             admission = Admission(0, prompt, len(prompt), WITH_LOGPROBS, score=True, adapter=1)
             segment = Segment(0, 0, len(prompt) - 1, len(prompt) - 1)
             rank.runner.launch(StepPlan([admission], [PageGrant(0, 0, list(range(6)))], [segment]))
-            assert_mixture_agrees(model, prompt, rank.runner.collect().logprobs, exact=target is None)
+            assert_as_accurate_as_transformers(model, prompt, rank.runner.collect().logprobs, exact=target is None)
 
 
 @pytest.mark.parametrize("family", ["deepseek-v3", "gpt-oss"])
@@ -219,7 +221,7 @@ def test_speculation_changes_no_token(tiny, family, target):
 
 
 def test_fp8_latents_stay_near_the_exact_ones(tiny, target):
-    folder, _ = tiny("deepseek-v3")
+    folder, _ = tiny("deepseek-v3", target)
     exact, rounded = (
         score(LocalRank(folder, target, step_tokens=96, fp8_kv=fp8).warm_up(), PROMPT) for fp8 in (False, True)
     )

@@ -9,8 +9,8 @@ from oarlock.kernels.cuda.runtime.launcher import Launcher
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import generate, prompts
 from tests.support.checkpoints import projections, quantize, write_tiny_llama
-from tests.support.families import FAMILIES, FULL, LINEAR, MIXTURES, write_family
-from tests.support.logprobs import assert_as_accurate_as_transformers, assert_mixture_agrees
+from tests.support.families import FAMILIES, FULL, LINEAR, MIXTURES, write_family, write_mixture
+from tests.support.logprobs import assert_as_accurate_as_transformers
 from tests.weights.writers import gptq
 
 SETTINGS = {"step_tokens": 128, "speculation": "off", "prefix_cache": False}
@@ -39,11 +39,11 @@ def test_a_family_matches_transformers_in_the_emulator(target, family, tmp_path)
 def test_a_mixture_matches_transformers_in_the_emulator(target, family, tmp_path):
     if not target.emulated or target.portable:
         pytest.skip("tests/test_mixtures.py covers the GPU, and cuBLAS's float32 logits need one")
-    model, (scored, prompt) = write_family(family, tmp_path), prompts(90, 8)
+    model, (prompt,) = write_mixture(family, tmp_path, exact=False), prompts(8)
     rank = LocalRank(tmp_path, target, **SETTINGS)
-    assert_mixture_agrees(model, scored, rank.run(Request(0, scored, score=True))[0][1], exact=False)
+    check_scores(rank, model)
     ((token_ids, logprobs),) = generate(rank, [prompt], 16)
-    assert_mixture_agrees(model, prompt + token_ids, logprobs, exact=False)
+    assert_as_accurate_as_transformers(model, prompt + token_ids, logprobs, exact=False)
 
 
 @pytest.mark.covers("prefill_attention")

@@ -176,7 +176,7 @@ _LATENT = _DEEPSEEK_EXPERTS | {
 }
 _YARN = {"rope_type": "yarn", "factor": 5.12} | _ORIGINAL
 
-# They stand apart since in 16 bits a close choice between experts can go either way, which needs other bounds.
+# They stand apart since in 16 bits a close choice between experts can go either way: see `write_mixture`.
 MIXTURES = {
     "qwen2-moe": _model(
         "qwen2_moe",
@@ -277,6 +277,21 @@ def write_family(name, folder, **overrides):
         tensor.normal_(*_distribution(config.model_type, key, tensor.shape), generator=generator)
     model.to(torch.bfloat16).save_pretrained(folder)
     return auto_model(name).from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
+def write_mixture(name, folder, exact, **overrides):
+    """Like `write_family`. For the kernels, every token takes every expert, each with the router's weight.
+
+    In 16 bits a close choice can go the other way, in transformers too, and then moves every later token's logits
+    beyond any useful bound. Choices are tested there on inputs with clear ones, and beside the reference.
+    """
+    values = copy.deepcopy(MIXTURES[name] | overrides)
+    text = values.get("text_config", values)
+    if not exact:
+        count = next(text[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in text)
+        text["top_k_experts" if "top_k_experts" in text else "num_experts_per_tok"] = count
+        text |= {"topk_group": text["n_group"]} if "n_group" in text else {}
+    return write_family(name, folder, **values)
 
 
 def _distribution(model_type, key, shape):

@@ -1,6 +1,5 @@
 """Compares our logprobs with those of a float32 transformers model."""
 
-import math
 from functools import lru_cache
 
 import torch
@@ -61,18 +60,3 @@ def assert_as_accurate_as_transformers(model, token_ids, logprobs, exact):
 def _in_bfloat16(model):
     """Loaded afresh, since a cast would round RoPE's frequencies too."""
     return type(model).from_pretrained(model.name_or_path, dtype=torch.bfloat16, experts_implementation="eager")
-
-
-def assert_mixture_agrees(model, token_ids, logprobs, exact):
-    """In 16 bits, a token whose choice of experts is close may take another, in transformers too, and is then far off.
-
-    So the kernels are bounded by the error that three tokens in four stay within, beside that of transformers.
-    """
-    every = _distributions(model, token_ids, len(logprobs))
-    want = _of_last_tokens(every, token_ids)
-    if exact:
-        return assert_close_to(logprobs, want, exact)
-    ours = (torch.tensor(logprobs) - want).abs().quantile(0.75)
-    theirs = (_distributions(_in_bfloat16(model), token_ids, len(logprobs)) - every).abs().quantile(0.75)
-    assert all(map(math.isfinite, logprobs))
-    assert ours < 1.25 * (1 + 3 / len(logprobs) ** 0.5) * theirs, f"{ours / theirs:.2f} times the error of bfloat16"
