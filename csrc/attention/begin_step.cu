@@ -35,6 +35,7 @@ struct Args {
   int prefill;
   int purpose;
   int draft_inputs;  // How many tokens each segment gives when drafting.
+  int lag;           // 1 where a draft head's token stands before its position. The sampler then gets a copy, past the step's tokens.
   int min_split_factor;
   int split_multiple;
 };
@@ -96,12 +97,14 @@ KERNEL(begin_step, THREADS, 1) {
     }
     const int64_t slot = segment.slot;
     const bool is_alternate = args.purpose == VERIFY && offset > segment.drafts;
-    const int position = is_alternate ? least_sure(args, segment, offset - segment.drafts - 1) : segment.start + offset;
-    const int id = is_alternate ? args.alternates[slot * ALTERNATES + position % ALTERNATES] : args.history[slot * args.history_stride + position];
+    const int position = is_alternate ? least_sure(args, segment, offset - segment.drafts - 1) : segment.start + offset - args.lag;
+    const int id = is_alternate ? args.alternates[slot * ALTERNATES + position % ALTERNATES] : args.history[slot * args.history_stride + position + args.lag];
     const Token token = {id, segment.slot, position, is_alternate ? *args.spare_rows + index : segment.slot * args.page_stride * PAGE_TOKENS + position,
                          args.slots[slot].angle_offset + position, args.slots[slot].adapter, args.prefill && offset + 1 == segment.count, is_alternate};
     args.tokens[index] = token;
-    if (offset >= segment.count - segment.logits) args.logit_tokens[segment.first_logits + offset - (segment.count - segment.logits)] = index;
+    const int sampled = index + args.lag * args.token_count;
+    if (args.lag) args.tokens[sampled] = token, args.tokens[sampled].position = position + args.lag;
+    if (offset >= segment.count - segment.logits) args.logit_tokens[segment.first_logits + offset - (segment.count - segment.logits)] = sampled;
     if (!args.prefill || segment.count == 1)
       for (int rule = 0; rule < args.rule_count; rule++) add_splits(args, token, index, rule, counts + 1 + rule);
     else if (offset % QUERY_TILE == 0)

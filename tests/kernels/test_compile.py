@@ -12,7 +12,7 @@ from oarlock.engine.preview import empty_decoders
 from oarlock.kernels.cuda.runtime.compiler import KERNELS, Compiler
 from oarlock.kernels.cuda.runtime.gpu import H100, Gpu
 from oarlock.kernels.cuda.runtime.launcher import Launcher
-from oarlock.kernels.state import LogitsShard, Purpose, StepShape
+from oarlock.kernels.state import Carry, LogitsShard, Purpose, StepShape
 from oarlock.weights.sources.config import read_spec
 
 GPUS = {
@@ -80,6 +80,8 @@ def launched_variants(gpu, folder):
         decoder.context.backend.sampler.sync_tokens(8)
         rows = torch.empty(8, 8, device="meta")
         decoder.context.backend.ops.mean_squares(rows, rows, (8, 8), rows)
+        decoder.context.backend.ops.copy_rows(rows, rows)
+        decoder.context.backend.speculation.carry_hidden(rows, rows, Carry.LOAD)
         decoder.finish(StepShape(8), spec.vocab_size)
         variants |= launcher._functions
     return list(variants)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from oarlock.core.plan import CONTINUE, NOT_DRAFTED, REJECTED, StepLimits
-from oarlock.kernels.state import ALTERNATES, ID, IS_ALTERNATE, POSITION, SLOT_INDEX, Purpose, StepShape
+from oarlock.kernels.state import ALTERNATES, ID, IS_ALTERNATE, POSITION, SLOT_INDEX, Carry, Purpose, StepShape
 from tests.kernels.rig import Rig
 
 SURE, LENGTH = 50.0, 13
@@ -121,3 +121,25 @@ def test_ngram_lookup_matches_reference(target):
     for backend in (rig.cuda, rig.reference):
         backend.speculation.ngram_lookup()
     assert torch.equal(rig.cuda.state.history.cpu(), state.history) and not torch.equal(state.history, before)
+
+
+@pytest.mark.covers("carry_hidden", "copy_rows")
+def test_a_heads_tokens_and_hidden_states_move_as_in_the_reference(target):
+    rig = Rig(target)
+    state, width = rig.reference.state, 2056
+    state.history[:] = torch.randint(1000, state.history.shape, generator=rig.generator)
+    state.segment_count[0], state.lengths[:] = 2, LENGTH
+    state.segments[:2] = torch.tensor([[5, CONTINUE, 3, 3, 0, 0, 2], [1, CONTINUE, 2, 2, 3, 3, 1]])
+    carried = rig.random(8, width)
+    our_carried, of_head = rig.ours(carried), DRAFT._replace(of_head=True)
+    for shape, carry in ((StepShape(8), Carry.AFTER_STEP), (of_head, Carry.LOAD), (of_head, Carry.SAVE)):
+        rig.begin_step(shape)
+        rows = rig.random(shape.tokens, width)
+        ours, joined = rig.ours(rows), rig.poisoned(shape.tokens, 2 * width)
+        rig.reference.speculation.carry_hidden(rows, carried, carry)
+        rig.cuda.speculation.carry_hidden(ours, our_carried, carry)
+        rig.cuda.ops.copy_rows(ours, joined[:, width:])
+        rig.settle()
+        assert torch.equal(joined[:, width:].cpu().float(), rows) and joined[:, :width].isnan().all()
+        assert torch.equal(our_carried.cpu().float(), carried)
+        assert torch.equal(rig.cuda.state.words.cpu(), state.words)

@@ -18,8 +18,8 @@ _CPU_POOL_BYTES = 2 << 30
 _DRAFT_SHARE = 0.6  # Of a step's bytes: a draft that reads more saves too little.
 
 
-def step_limits(settings: Settings, specs: Sequence[ModelSpec], itemsize: int) -> StepLimits:
-    """For a model and any draft model, whose activations have `itemsize` bytes."""
+def step_limits(settings: Settings, specs: Sequence[ModelSpec], itemsize: int, head: bool = False) -> StepLimits:
+    """For a model and any draft model or head, whose activations have `itemsize` bytes."""
     tokens = max(settings.step_tokens, settings.max_streams)
     logits = max(settings.max_streams, min(tokens, _SCORED_TOKENS))
     max_context, itemsize = settings.max_context or specs[0].max_context, 1 if settings.fp8_kv else itemsize
@@ -27,7 +27,9 @@ def step_limits(settings: Settings, specs: Sequence[ModelSpec], itemsize: int) -
         raise StartupError(f"--max-streams {settings.max_streams} is too many for --max-context {max_context}")
     shards = [Shard(rank, settings.gpus) for rank in range(settings.gpus)]
     caches = [[cache for spec in specs for cache in spec.caches(shard, itemsize).values()] for shard in shards]
-    return StepLimits(settings.max_streams, tokens, logits, max_context, lay_out(caches, max_context))
+    return StepLimits(
+        settings.max_streams, tokens, logits, max_context, lay_out(caches, max_context), lookahead=int(head)
+    )
 
 
 def spare_bytes(settings: Settings, device: torch.device) -> int:
@@ -64,5 +66,9 @@ def wants_self_draft(settings: Settings, draft_bytes: int, draft_share: float, t
     """Where a draft reads a small share of the model's bytes, and leaves the KV pool ample."""
     if settings.draft or settings.speculation != "auto":
         return not settings.draft and settings.speculation == "always"
+    return draft_share < _DRAFT_SHARE and leaves_pool_ample(settings, draft_bytes, token_bytes, spare)
+
+
+def leaves_pool_ample(settings: Settings, draft_bytes: int, token_bytes: int, spare: int) -> bool:
     left = spare - max(settings.kv_tokens or 0, settings.max_context or 0) * token_bytes
-    return draft_share < _DRAFT_SHARE and draft_bytes < min(spare / 4, left)
+    return draft_bytes < min(spare / 4, left)

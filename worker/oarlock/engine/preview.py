@@ -52,6 +52,7 @@ def memory_needs(decoder: Decoder, draft: Decoder | None = None) -> dict[str, in
     """In bytes, before the KV pool."""
     context, projections = decoder.context, decoder.projections
     own_draft = sum(projection.draft.nbytes for projection in projections if projection.draft)
+    own_draft += decoder.draft_head.weight_bytes if decoder.draft_head else 0
     return {
         "weights": decoder.weight_bytes - own_draft,
         "draft": draft.weight_bytes + draft.context.buffers.nbytes if draft else own_draft,

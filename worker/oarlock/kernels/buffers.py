@@ -20,6 +20,7 @@ class Region(Enum):
     MIXED = auto()  # Attention's output, the MLP's intermediate, the sampler's vocabulary chunks.
     DELTA = auto()  # What is added to the residual; the tokens that need logits.
     LAYER_INPUTS = auto()
+    JOINED = auto()  # A draft head's inputs, side by side.
     INPUT = auto()  # A matmul's input, reordered or rounded to FP8.
     LORA_MIDDLE = auto()  # The middle of the adapters' two matmuls.
     ROUTER = auto()  # The experts' logits.

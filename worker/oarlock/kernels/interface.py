@@ -25,7 +25,7 @@ from oarlock.kernels.operands import (
     ResidualUpdate,
     StatePieces,
 )
-from oarlock.kernels.state import DeviceState, LogitsShard, Masks, Purpose, StepShape
+from oarlock.kernels.state import Carry, DeviceState, LogitsShard, Masks, Purpose, StepShape
 from oarlock.models.blocks.block import Activation
 from oarlock.weights.formats.corrected import CorrectedWeight
 from oarlock.weights.formats.weight import Weight
@@ -67,6 +67,9 @@ class Ops(Protocol):
 
     def gather_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
         """out[i] = table[indices[i]], or zeros for a negative index."""
+
+    def copy_rows(self, rows: Tensor, out: Tensor) -> None:
+        """`out` may have any row stride."""
 
     def add_norm(self, residual: Tensor, update: ResidualUpdate | None, norm: Norm | None, out: Tensor) -> Activations:
         """Changes the residual, and returns its RMSNorm in `out`; without a norm, the residual itself."""
@@ -142,6 +145,9 @@ class Speculation(Protocol):
 
     def draft_loop(self, draft_step: Callable[[], None]) -> None:
         """Calls `draft_step`, and again while some segment has room for more and the confidence is above the floor."""
+
+    def carry_hidden(self, rows: Tensor, carried: Tensor, carry: Carry) -> None:
+        """`rows` are by token, and `carried` by slot."""
 
     def accept(self) -> None:
         """Ends a verify step: each slot advances past its accepted draft tokens, and later results are dropped."""

@@ -116,6 +116,14 @@ class Purpose(IntEnum):
     DRAFT_PREFILL = 3  # A draft model computes the keys and values of a plain step's tokens.
 
 
+class Carry(IntEnum):
+    """How hidden states move between a draft head's rows and the slots, which each keep one for the next draft."""
+
+    AFTER_STEP = 0  # A slot keeps that of its last computed position, and each token takes the id that follows it.
+    LOAD = 1
+    SAVE = 2
+
+
 class StepShape(NamedTuple):
     """All that the host knows of a step when it launches its kernels. Steps of equal shape share a CUDA graph."""
 
@@ -124,6 +132,7 @@ class StepShape(NamedTuple):
     adapters: bool = False  # Some segment has an adapter.
     purpose: Purpose = Purpose.PLAIN
     whole_logits: bool = False  # The ranks gather them, for a row that their shortlists cannot serve.
+    of_head: bool = False  # A draft head's pass, in which a token stands at the position before its own.
 
     @property
     def prefill(self) -> bool:

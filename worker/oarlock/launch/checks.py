@@ -11,7 +11,7 @@ from oarlock.core.errors import StartupError
 from oarlock.core.messages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from oarlock.core.plan import PAGE_TOKENS
 from oarlock.core.settings import Settings
-from oarlock.models.checks import check_draft, check_rank_count
+from oarlock.models.checks import check_rank_count
 from oarlock.models.spec import ModelSpec
 from oarlock.serving.access import Access
 from oarlock.serving.checkpoint import read_model
@@ -19,6 +19,7 @@ from oarlock.serving.model import ServedModel
 from oarlock.serving.syntax.catalog import check_parser_names
 from oarlock.serving.text.chat import template_defaults
 from oarlock.weights.sources.config import read_spec
+from oarlock.weights.sources.drafts import layers_of, read_draft
 from oarlock.weights.sources.locate import locate
 from oarlock.weights.sources.pinned import Pin, naming_source
 
@@ -32,10 +33,10 @@ def check_model(settings: Settings, find: Find = locate, scratch: Path | None = 
     _check_settings(settings)
     pins = []
 
-    def pin_and_read(name: str, revision: str | None) -> ModelSpec:
+    def pin_and_read(name: str, revision: str | None, target: ModelSpec | None = None) -> ModelSpec:
         pins.append(pin := Pin(find(name, revision), scratch))
         with naming_source(pin.folder, pin.manifest.source):
-            spec = read_spec(pin.folder)
+            spec = layers_of(read_draft(pin.folder, target)) if target else read_spec(pin.folder)
         check_rank_count(spec, settings.gpus)
         return spec
 
@@ -43,7 +44,7 @@ def check_model(settings: Settings, find: Find = locate, scratch: Path | None = 
     if (settings.max_context or 0) > spec.max_context:
         raise StartupError(f"--max-context {settings.max_context} exceeds the model's {spec.max_context}")
     if settings.draft:
-        check_draft(spec, pin_and_read(settings.draft, None))
+        pin_and_read(settings.draft, None, spec)
         settings = replace(settings, draft=str(pins[1].folder))
 
     def read() -> ServedModel:

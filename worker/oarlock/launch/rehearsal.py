@@ -26,6 +26,7 @@ from oarlock.models.decoder import Decoder
 from oarlock.models.spec import ModelSpec
 from oarlock.weights.lora import read_adapter
 from oarlock.weights.sources.config import read_spec
+from oarlock.weights.sources.drafts import layers_of, read_draft
 from oarlock.weights.sources.locate import HubError, locate_headers
 from oarlock.weights.sources.pinned import naming_source
 
@@ -53,7 +54,7 @@ def rehearsal(
         for pin in model.pins:
             naming.enter_context(naming_source(pin.folder, pin.manifest.source))
         spec = read_spec(model.folder)
-        draft = read_spec(Path(model.settings.draft)) if model.settings.draft else None
+        draft = layers_of(read_draft(Path(model.settings.draft), spec)) if model.settings.draft else None
         _check_adapters(settings, spec)
         launcher = Launcher(H100, getattr(torch, spec.dtype), scratch) if on_gpu else None
 

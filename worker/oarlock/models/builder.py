@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from oarlock.kernels.buffers import Region
 from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.blocks.block import BlockSpec
@@ -13,10 +15,12 @@ from oarlock.models.blocks.latent import LatentAttentionSpec
 from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec
 from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.models.decoder import Decoder
+from oarlock.models.draft_heads import DraftHeadSpec, Eagle3Spec
 from oarlock.models.layers.attention import Attention
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.delta_net import DeltaNet
+from oarlock.models.layers.draft_heads import DraftHead, Eagle3Head, MtpHead
 from oarlock.models.layers.experts import MixtureOfExperts, NormedExperts
 from oarlock.models.layers.latent import LatentAttention
 from oarlock.models.layers.layer_inputs import LayerInputMixer, LayerInputs
@@ -63,6 +67,21 @@ def build_decoder(
         context.reserve(region, spec.hidden)
     context.buffers.allocate()
     return Decoder(context, spec, loader.kv_cache, embedding, layer_inputs, blocks, updates, head)
+
+
+def build_draft_head(target: Decoder, spec: DraftHeadSpec, source: WeightSource) -> DraftHead:
+    settings = structs.replace(target.context.settings, lora=(), lora_folder=None, decode_weights=None)
+    loader = Loader.for_model(replace(target.context, settings=settings), spec.model, source)
+    blocks = []
+    for block in spec.model.all_blocks:
+        ours = replace(loader.for_block(0, block), prefix=spec.prefix)
+        if isinstance(spec, Eagle3Spec) and isinstance(block, AttentionSpec):
+            wide = {role: replace(ours.linears[role], inputs=2 * spec.model.hidden) for role in block.projected}
+            ours = replace(ours, linears=ours.linears | wide)
+        blocks.append(_build_block(block, ours)[0])
+    if isinstance(spec, Eagle3Spec):
+        return Eagle3Head(spec, loader, blocks, target.embedding.unscaled(), target.spec)
+    return MtpHead(spec, loader, blocks, target.embedding, target.head)
 
 
 def _build_block(spec: BlockSpec, loader: Loader) -> tuple[Block, PostNorm]:

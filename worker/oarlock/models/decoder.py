@@ -7,6 +7,7 @@ from oarlock.kernels.operands import Activations, Experts, MatmulInput
 from oarlock.kernels.state import Purpose, StepShape
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
+from oarlock.models.layers.draft_heads import DraftHead
 from oarlock.models.layers.experts import MixtureOfExperts, NormedExperts
 from oarlock.models.layers.kv_cache import KvCache
 from oarlock.models.layers.layer_inputs import LayerInputs
@@ -16,7 +17,7 @@ from oarlock.models.layers.vocabulary import Embedding, Head
 from oarlock.models.spec import ModelSpec
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decoder:
     context: RankContext
     spec: ModelSpec
@@ -26,6 +27,7 @@ class Decoder:
     blocks: list[Block]
     updates: list[ReduceAddNorm]  # One after each block. The last applies the final norm.
     head: Head
+    draft_head: DraftHead | None = None
 
     @property
     def projections(self) -> list[Projection]:
@@ -42,6 +44,7 @@ class Decoder:
         matrices = [table, self.layer_inputs.embedding.table if self.layer_inputs else None]
         matrices += (matrix for each in self.projections for matrix in (each.matrix, each.copy, each.draft))
         matrices += (matrix for each in self.experts for matrix in (each.gate_up, each.down))
+        matrices += self.draft_head.matrices if self.draft_head else ()
         return sum(matrix.nbytes for matrix in matrices if matrix)
 
     @property
@@ -70,13 +73,16 @@ class Decoder:
         context, backend = self.context, self.context.backend
         residual = context.scratch(Region.RESIDUAL, shape.tokens, self.spec.hidden)
         normed = context.scratch(Region.NORMED, shape.tokens, self.spec.hidden)
+        tap = self.draft_head.tap if self.draft_head else lambda blocks, residual: None
         backend.ops.begin_step(shape)
         self.embedding(residual)
         if self.layer_inputs:
             self.layer_inputs(residual, shape)
         x: MatmulInput = backend.ops.add_norm(residual, None, self.blocks[0].norm.norm, normed)
-        for block, reduce_add_norm in zip(self.blocks, self.updates, strict=True):
+        for done, (block, reduce_add_norm) in enumerate(zip(self.blocks, self.updates, strict=True)):
+            tap(done, residual)
             x = reduce_add_norm(block(x, shape), residual, shape)
+        tap(len(self.blocks), residual)
         if shape.prefill:
             plain_values(x)  # `finish` gathers rows from them.
         elif shape.purpose is not Purpose.DRAFT_PREFILL:

@@ -16,7 +16,7 @@ _HEAD_PREFIXES = ("", "language_model.")
 
 _IN_LAYER = re.compile(r"layers\.(\d+)\.(.+)")
 _OTHER_MODALITY = re.compile(r"(model\.)?(language_model\.)?\w*(vision|visual|image|audio|projector|connector)")
-_DRAFT_HEAD = re.compile(r"(model\.|language_model\.)*mtp\.")
+_DRAFT_HEAD = re.compile(r"(model\.|language_model\.)*mtp\.|t2d$|verifier_(norm|lm_head)\.")  # Or for training one.
 # Calibration for a quantized KV cache, which has no bearing on the weights.
 _KV_CACHE_SCALE = re.compile(r"\.self_attn\.(\w+\.)?(q|k|v|kv|prob|output)_(scale|zero_point)$")
 

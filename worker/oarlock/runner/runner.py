@@ -48,7 +48,8 @@ class _Download:
 class Runner:
     def __init__(self, decoder: Decoder, pages: int, token_limit: int, draft: Decoder | None = None) -> None:
         context, buffers = decoder.context, decoder.context.buffers
-        decoder.kv_cache.allocate(pages, draft.kv_cache if draft else None)
+        drafter = draft or decoder.draft_head
+        decoder.kv_cache.allocate(pages, drafter.kv_cache if drafter else None)
         self._recurrent = context.limits.layout.state_pages > 0
         self.pages = pages
         self._decoder, self._has_experts = decoder, bool(decoder.experts)
@@ -67,6 +68,7 @@ class Runner:
         self._in_flight: deque[tuple[Batch, dict[int, int], _Download]] = deque()
         self._arranged: tuple[list[Segment], VerifyStep | None] = [], None
         self._launches: list[Hashable] = []
+        self._after: list[Hashable] = []  # The download of the step's results does not wait for these.
         self._batch = Batch(StepShape(0), 0, [], [])
         self._constrained_rows: dict[int, int] = {}  # Of the batch's logits, by slot.
         self._computed = context.buffers.event()
@@ -162,7 +164,7 @@ class Runner:
         self._downloads.rotate()
         self._in_flight.append((self._batch, dict(self._slots.top_logprobs), self._downloads[0]))
         if not self._constrained_rows:
-            self._download()
+            self._end_step()
         elif self._decoder.context.shard.rank > 0:
             self.resample({})  # It takes whatever rank 0 draws.
         else:
@@ -174,13 +176,15 @@ class Runner:
         if self.awaits_masks:
             self._resampler.upload({self._constrained_rows[slot]: mask for slot, mask in masks.items()})
         self._work[self._resampler.key(self._batch.logits)]()
-        self._download()
+        self._end_step()
         self.awaits_masks = False
 
-    def _download(self) -> None:
+    def _end_step(self) -> None:
         logits, download = self._batch.logits, self._downloads[0]
         download.words[:logits].copy_(self._state.results[:logits], non_blocking=True)
         download.done.record()
+        for key in self._after:
+            self._work[key]()
 
     def _end_verifying(self, segments: list[Segment], proposer: Proposer) -> None:
         """A draft model never ran its last draft token, which the latest step may have accepted."""
@@ -205,6 +209,7 @@ class Runner:
             before = self._proposers[plan.verify.proposer].propose(len(plan.segments), depth, adapters)
         else:
             before = [key for proposer in self._proposers.values() for key in proposer.before_step(batch.shape)]
+        self._after = [key for proposer in self._proposers.values() for key in proposer.after_step(batch.shape)]
         whole = self._sharded and not self._slots.need_logits.isdisjoint(batch.result_slots)
         if not batch.shape.prefill:
             self._launches = [*before, batch.shape._replace(whole_logits=True) if whole else batch.shape]

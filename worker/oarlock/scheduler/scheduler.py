@@ -61,7 +61,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         """A constrained request's first mask must be ready."""
-        self._sequences[request.id] = sequence = Sequence(request)
+        self._sequences[request.id] = sequence = Sequence(request, lookahead=self._limits.lookahead)
         self._admitter.waiting.add(sequence, resumed=bool(request.output_ids))
 
     def cancel(self, request_id: int) -> None:
@@ -149,7 +149,7 @@ class Scheduler:
     def _start_afresh(self, failed: Sequence) -> None:
         """The cached pages may be at fault: later tokens of the chunk that wrote them can spoil them."""
         request = replace(failed.request, output_ids=failed.tokens[failed.prompt_tokens :])
-        self._sequences[request.id] = sequence = Sequence(request, may_resume=False)
+        self._sequences[request.id] = sequence = Sequence(request, may_resume=False, lookahead=failed.lookahead)
         sequence.resume_after = self._admitter.committed_steps
         self._admitter.waiting.add(sequence, resumed=True)
 

@@ -9,9 +9,10 @@ NO_SLOT = -1
 
 
 class Sequence:
-    def __init__(self, request: Request, may_resume: bool = True) -> None:
+    def __init__(self, request: Request, may_resume: bool = True, lookahead: int = 0) -> None:
         self.request = request
-        self.may_resume = may_resume  # From the prefix cache.
+        self.may_resume = may_resume  # From the prefix cache,
+        self.lookahead = lookahead  # whose digests take in so many tokens past a page: none, or one.
         self.tokens = request.token_ids + ([] if request.score else request.output_ids)  # Then each committed token.
         self.prompt_tokens = len(request.token_ids)
         # How many positions it computes at most. No logits are needed after the last token.

@@ -1,5 +1,7 @@
 """The maths of a forward pass, as launches of our kernels and of cuBLAS."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -102,6 +104,13 @@ class CudaOps:
     def gather_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
         grid = (len(out), 1)
         self._launcher.launch("gather_rows", {}, grid, 512, indices=indices, table=table, out=out, width=out.shape[1])
+
+    def copy_rows(self, rows: Tensor, out: Tensor) -> None:
+        tokens, vec8s = len(rows), rows.shape[1] // VEC8
+        arguments: dict[str, Any] = {"tokens": tokens, "vec8s": vec8s, "out_stride": out.stride(0)}
+        self._launcher.launch_small(
+            "copy_rows", ceil_div(tokens * vec8s, 256), 256, tokens, rows=rows, out=out, **arguments
+        )
 
     def add_norm(self, residual: Tensor, update: ResidualUpdate | None, norm: Norm | None, out: Tensor) -> Activations:
         tokens, hidden = residual.shape

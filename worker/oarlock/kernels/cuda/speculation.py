@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from oarlock.core.plan import LONGEST_MATCH, MAX_VERIFY_SEGMENTS
 from oarlock.kernels.buffers import Buffers
 from oarlock.kernels.cuda.runtime.graph_loop import captured_loop
 from oarlock.kernels.cuda.runtime.launcher import Launcher
 from oarlock.kernels.operands import KvPages
-from oarlock.kernels.state import DeviceState
+from oarlock.kernels.state import Carry, DeviceState
 
 
 class CudaSpeculation:
@@ -76,6 +77,24 @@ class CudaSpeculation:
             goes_on=self._goes_on,
             condition=condition,
             in_graph=condition is not None,
+        )
+
+    def carry_hidden(self, rows: Tensor, carried: Tensor, carry: Carry) -> None:
+        state = self._state
+        self._launch(
+            "carry_hidden",
+            {},
+            (len(rows), 1),
+            256,
+            overlap=False,
+            history=state.history,
+            lengths=state.lengths,
+            tokens=state.tokens,
+            rows=rows,
+            carried=carried,
+            history_stride=state.history.stride(0),
+            width=rows.shape[1],
+            carry=carry,
         )
 
     def accept(self) -> None:

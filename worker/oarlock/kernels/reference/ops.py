@@ -81,6 +81,9 @@ class ReferenceOps:
     def gather_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
         out.copy_(table[indices.clamp(min=0)].where(indices[:, None] >= 0, 0))
 
+    def copy_rows(self, rows: Tensor, out: Tensor) -> None:
+        out.copy_(rows)
+
     def add_norm(self, residual: Tensor, update: ResidualUpdate | None, norm: Norm | None, out: Tensor) -> Activations:
         if update:
             delta = _normed(update.delta, update.branch_norm).sum(0) if update.branch_norm else update.delta

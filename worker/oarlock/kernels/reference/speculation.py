@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from oarlock.core.plan import LONGEST_MATCH, NOT_DRAFTED, REJECTED
 from oarlock.kernels.operands import KvPages
 from oarlock.kernels.reference import rejection
 from oarlock.kernels.reference.steps import segments
-from oarlock.kernels.state import ID, IS_ALTERNATE, KV_INDEX, POSITION, SLOT_INDEX, DeviceState
+from oarlock.kernels.state import ID, IS_ALTERNATE, KV_INDEX, POSITION, SLOT_INDEX, Carry, DeviceState
 
 
 class ReferenceSpeculation:
@@ -26,6 +27,19 @@ class ReferenceSpeculation:
         draft_step()
         while rejection.is_confident(self._state):
             draft_step()
+
+    def carry_hidden(self, rows: Tensor, carried: Tensor, carry: Carry) -> None:
+        state = self._state
+        tokens = state.tokens[: len(rows)]
+        (real,) = (tokens[:, SLOT_INDEX] >= 0).nonzero(as_tuple=True)
+        slots, following = tokens[real, SLOT_INDEX], tokens[real, POSITION] + 1
+        if carry is Carry.LOAD:
+            rows.zero_()[real] = carried[slots]
+        elif carry is Carry.SAVE:
+            carried[slots] = rows[real]
+        else:
+            last = following == state.lengths[slots]
+            carried[slots[last]], tokens[real, ID] = rows[real[last]], state.history[slots, following]
 
     def accept(self) -> None:
         _accept(self._state, self._pool)

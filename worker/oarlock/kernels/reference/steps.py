@@ -7,6 +7,7 @@ from oarlock.kernels.reference import rejection
 from oarlock.kernels.reference.attention import kv_indices
 from oarlock.kernels.state import (
     ALTERNATES,
+    POSITION,
     SLOT,
     DeviceState,
     Purpose,
@@ -21,7 +22,7 @@ def segments(state: DeviceState) -> list[list[int]]:
 def begin_step(state: DeviceState, shape: StepShape) -> None:
     state.tokens[: shape.tokens] = torch.tensor([0, -1, 0, -1, 0, NO_ADAPTER, 0, 0])
     state.logit_tokens[:] = -1
-    drafted = int(state.drafted)
+    drafted, lag = int(state.drafted), int(shape.of_head)
     for index, (slot, start, count, logits, first_token, first_logits, drafts) in enumerate(segments(state)):
         start = int(state.lengths[slot]) + start + 1 if start < 0 else start
         if shape.purpose is Purpose.DRAFT:
@@ -34,12 +35,12 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
             count = logits = min(count, 1 + (1 if state.spare_rows < 0 else 2) * drafts)
         offsets = torch.arange(count)
         is_alternate = offsets > (drafts if shape.purpose is Purpose.VERIFY else count)
-        positions, settings = start + offsets, state.slots[slot].numpy().view(SLOT)[0]
+        positions, settings = start + offsets - lag, state.slots[slot].numpy().view(SLOT)[0]
         least_sure = start + 1 + rejection.gaps(state, slot, start + 1, drafts).argsort(stable=True)
         positions[is_alternate] = least_sure[: int(is_alternate.sum())]
-        end = first_token + count
+        end, ids = first_token + count, state.history[slot, positions + lag]
         words: tuple[torch.Tensor | int, ...] = (
-            state.alternates[slot, positions % ALTERNATES].where(is_alternate, state.history[slot, positions]),
+            state.alternates[slot, positions % ALTERNATES].where(is_alternate, ids),
             slot,
             positions,
             (state.spare_rows + first_token + offsets).where(is_alternate, kv_indices(state, slot, positions)),
@@ -50,6 +51,10 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
         )
         for column, word in enumerate(words):
             state.tokens[first_token:end, column] = word
+        if lag:  # The sampler gets a copy at the token's own position, past the step's tokens.
+            end += shape.tokens
+            state.tokens[end - 1] = state.tokens[first_token]
+            state.tokens[end - 1, POSITION] += lag
         state.logit_tokens[first_logits : first_logits + logits] = torch.arange(end - logits, end)
         if shape.purpose is Purpose.PLAIN:
             state.lengths[slot] = start + count

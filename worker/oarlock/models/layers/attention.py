@@ -43,6 +43,10 @@ class Attention:
         out = self._context.scratch(Region.MIXED, step.tokens, self._width)
         return self._o_proj(self._context.ops.attend(qkv, self._heads, pages, step, inverse_perm, out), step)
 
+    def append(self, x: MatmulInput, step: StepShape) -> None:
+        """Where only the keys and values are wanted. The kernels that write them also attend."""
+        self(x, step)
+
     def _mean_squares(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Over all ranks. A KV head that several hold is counted by the first."""
         context, spec = self._context, self._heads.spec

@@ -32,21 +32,21 @@ class KvCache:
         return self.layout.page_bytes // PAGE_TOKENS
 
     def allocate(self, pages: int, draft: "KvCache | None" = None) -> None:
-        """For a draft model too. Past the pages come spare ones, for the tokens of a verify step."""
+        """For a draft model or head too. Past the pages come spare ones, for the tokens of a verify step."""
         layout, state = self.layout, self._backend.state
         tables = len(layout.windows)
         total = pages + tables * SPARE_PAGES
         if layout.page_major:
             self.pool = torch.empty(total, layout.page_bytes, dtype=torch.uint8, device=self._device)
         self._bind(self.pool, total, layout.places[: len(self.specs)])
+        self._backend.speculation.bind_kv_cache(list(self.layers.values()))
         if draft:
             draft._bind(self.pool, total, layout.places[len(self.specs) :])
             for each in draft.layers.values():  # It may lack a position, which must not be NaN.
                 each.keys.zero_()
                 each.values.zero_()
         state.page_tables[:, -1, :SPARE_PAGES] = torch.arange(pages, total).view(tables, SPARE_PAGES)
-        # A recurrent state cannot branch, so it allows no alternates.
-        state.spare_rows.fill_(-1 if layout.state_pages else state.limits.slots * state.table_width * PAGE_TOKENS)
+        state.spare_rows.fill_(state.limits.slots * state.table_width * PAGE_TOKENS if state.limits.alternates else -1)
 
     def copy_pages(self, sources: list[int], targets: list[int]) -> None:
         """With one copy for each run that is consecutive on both sides."""
@@ -63,7 +63,6 @@ class KvCache:
             else:
                 assert isinstance(spec, StateSpec)
                 self.states[layer] = [self._pieces(pool, each) for each in place]
-        self._backend.speculation.bind_kv_cache(list(self.layers.values()))
 
     def _pages(self, pool: Tensor, pages: int, spec: KvSpec, place: KvPlace) -> KvPages:
         if self.layout.page_major:

@@ -55,19 +55,26 @@ class LatentAttention:
         longest = context.limits.max_context
         context.ops.reserve_latent(self._heads, min(longest, context.settings.kv_tokens or longest))
 
+    def append(self, x: MatmulInput, step: StepShape) -> None:
+        """Where only the latents are wanted."""
+        self._append(x, step)
+
     def __call__(self, x: MatmulInput, step: StepShape) -> BlockOutput:
         context, heads, spec, pages = self._context, self._heads, self._heads.spec, self._kv_cache.layers[self._layer]
-        compressed = self._compress(x, step)
-        if self._q_b and spec.query_rank:
-            normed = context.scratch(Region.MIXED, step.tokens, spec.query_rank)
-            context.ops.append_latent(compressed, heads, pages, normed)
-            queries = self._q_b(Activations(normed), step)
-        else:
-            context.ops.append_latent(compressed, heads, pages, None)
-            queries = compressed[:, : -spec.latent_dim - spec.rope_dim]
+        queries = self._append(x, step)
+        if self._q_b:
+            queries = self._q_b(Activations(queries), step)
         out = context.scratch(Region.MIXED, step.tokens, heads.count * spec.value_dim)
         context.ops.attend_latent(queries, heads, self.kv_b.matmul(step), pages, step, out)
         return self._o_proj(Activations(out), step)
+
+    def _append(self, x: MatmulInput, step: StepShape) -> Tensor:
+        """Returns the queries, or their normed compression."""
+        context, heads, spec, pages = self._context, self._heads, self._heads.spec, self._kv_cache.layers[self._layer]
+        compressed = self._compress(x, step)
+        normed = context.scratch(Region.MIXED, step.tokens, spec.query_rank) if spec.query_rank else None
+        context.ops.append_latent(compressed, heads, pages, normed)
+        return compressed[:, : -spec.latent_dim - spec.rope_dim] if normed is None else normed
 
 
 def _rotary_order(spec: LatentAttentionSpec, device: torch.device) -> Tensor:

@@ -16,7 +16,7 @@ from oarlock.models.layers.residual import InputNorm, PostNorm
 from oarlock.models.layers.rope import rope_angles
 from oarlock.models.rope import RopeSpec
 from oarlock.models.spec import ModelSpec, layer_prefix
-from oarlock.models.tensors import Linears, Vectors, VectorSpec
+from oarlock.models.tensors import Linears, LinearSpec, Vectors, VectorSpec
 from oarlock.weights.sources.source import WeightSource
 
 
@@ -55,8 +55,14 @@ class Loader:
         linears, vectors = spec.linears(hidden, shard), spec.vectors(hidden, shard)
         return replace(self, linears=linears, vectors=vectors, layer=layer, prefix=layer_prefix(layer))
 
+    @property
+    def device(self) -> torch.device:
+        return self.context.buffers.device
+
     def linear(self, role: str) -> Linear:
-        spec = self.linears[role].under(self.prefix)
+        return self.named(self.linears[role].under(self.prefix))
+
+    def named(self, spec: LinearSpec) -> Linear:
         rows, columns = spec.part
         weight = self.source.linear(spec.name, spec.shape, rows, columns)
         bias = self.source.vector(VectorSpec(f"{spec.name}.bias", spec.outputs, rows)) if spec.bias else None
@@ -70,7 +76,8 @@ class Loader:
 
     def kv_scales(self, layer: int, module: str) -> tuple[float, float]:
         """A 16-bit cache needs none."""
-        return self.source.kv_scales(layer_prefix(layer) + module) if self.context.settings.fp8_kv else (1.0, 1.0)
+        prefix = self.prefix if layer == self.layer else layer_prefix(layer)
+        return self.source.kv_scales(prefix + module) if self.context.settings.fp8_kv else (1.0, 1.0)
 
     def norm(self, role: str) -> Norm:
         return make_norm(self.vector(role).float() + self.model.norm_offset, self.model.norm_eps)

@@ -1,9 +1,13 @@
 """The embedding and the LM head, each split between ranks by token id."""
 
+import copy
+
 import torch
 from torch import Tensor
 
 from oarlock.core.arithmetic import round_up
+from oarlock.core.errors import CheckpointError
+from oarlock.core.plan import MAX_VERIFY_SEGMENTS
 from oarlock.kernels.buffers import Region
 from oarlock.kernels.operands import VEC8, MatmulInput, Matrix
 from oarlock.kernels.state import LogitsShard, Masks, StepShape
@@ -12,6 +16,8 @@ from oarlock.models.layers.linear import Linear
 from oarlock.models.layers.projection import Projection
 from oarlock.models.sharding import Shard
 from oarlock.weights.formats.dense import DenseWeight
+
+_ABSENT_LOGIT = -1e6  # The sampler takes a row with an infinity for a fault.
 
 
 class Embedding:
@@ -24,6 +30,12 @@ class Embedding:
         if linear.column_order is not None:
             weight, tied = DenseWeight(weight.dequantize(backend.ops.dtype)), None
         self.table = tied or backend.ops.pack(weight, None, tokens=0)
+
+    def unscaled(self) -> "Embedding":
+        """It shares the table."""
+        other = copy.copy(self)
+        other._scale = 1.0
+        return other
 
     def __call__(self, out: Tensor) -> None:
         self._context.ops.embed(self.table, self._first_id, self._scale, out)
@@ -82,3 +94,27 @@ class Head:
         for ids, part in zip(self._parts, gathered, strict=True):
             whole[:, ids.start : ids.stop] = part[:, : len(ids)]
         return whole
+
+
+class ReducedHead:
+    """A draft's LM head over some of the tokens. It is small, so every rank has it whole and draws for itself."""
+
+    def __init__(self, context: RankContext, linear: Linear, ids: Tensor, size: int) -> None:
+        """Its rows stand for these ids of a vocabulary of `size`."""
+        count, rows = len(ids), min(context.limits.slots, MAX_VERIFY_SEGMENTS)
+        if not ids.is_meta and not 0 <= ids.min() <= ids.max() < size:
+            raise CheckpointError(f"--draft: d2t leads to an id outside the vocabulary of {size}")
+        self._context, self._size = context, size
+        self.projection = Projection(context, [linear], max_tokens=rows)
+        self._logits = torch.full((rows, round_up(count, VEC8) + VEC8), _ABSENT_LOGIT, device=ids.device)
+        self._columns = ids.new_full((round_up(size, VEC8),), self._logits.shape[1] - 1)
+        self._columns[ids] = torch.arange(count, device=ids.device)
+        context.buffers.reserve(Region.PROJECTED, torch.float32, rows, len(self._columns))
+
+    def __call__(self, x: MatmulInput, step: StepShape, token_limit: int) -> None:
+        """The logits go to the target's ids first, on which noise, biases and penalties depend."""
+        ours = self._logits[: step.tokens]
+        whole = self._context.buffers.view(Region.PROJECTED, torch.float32, step.tokens, len(self._columns))
+        self.projection(x, step, ours[:, : self.projection.matrix.rows])
+        torch.index_select(ours, 1, self._columns, out=whole)
+        self._context.backend.sampler.sample(whole[:, : self._size], token_limit, None, step.purpose)

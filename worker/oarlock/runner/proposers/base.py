@@ -21,6 +21,10 @@ class Proposer(ABC):
         """What must come before a step that verifies nothing."""
         return []
 
+    def after_step(self, shape: StepShape) -> list[Hashable]:
+        """What must follow every step, once its tokens are final."""
+        return []
+
     def draft_pass(self, segments: int) -> Hashable | None:
         """What to time for the cost of one more draft token each, if that costs anything."""
         return None

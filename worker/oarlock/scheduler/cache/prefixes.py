@@ -15,10 +15,10 @@ def prefix_digests(sequence: Sequence) -> list[bytes]:
     # The adapter and the frequencies change the keys of the same tokens.
     salt = f"{request.adapter} {sequence.long_rope} {request.cache_salt.hex()}"
     start, stop = len(digests) * PAGE_TOKENS, (len(sequence.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
-    tokens = array("I", sequence.tokens[start:stop])
+    tokens = array("I", sequence.tokens[start : stop + sequence.lookahead])
     digest = digests[-1] if digests else sha256(salt.encode()).digest()
-    for offset in range(0, len(tokens), PAGE_TOKENS):
-        digest = sha256(digest + tokens[offset : offset + PAGE_TOKENS].tobytes()).digest()
+    for offset in range(0, stop - start, PAGE_TOKENS):
+        digest = sha256(digest + tokens[offset : offset + PAGE_TOKENS + sequence.lookahead].tobytes()).digest()
         digests.append(digest)
     return digests
 

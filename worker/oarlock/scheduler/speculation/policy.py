@@ -42,7 +42,8 @@ class _Options:
         self._hopeful = [stats for stats, chance in zip(batch, self._chances, strict=True) if chance]
         self._attention = costs.position * sum(len(stats.tokens) for stats in batch)
         self._decode = seconds_for(costs.decode, self._segments) + self._attention
-        self._draft = seconds_for(proposer.seconds, self._segments) + self._attention if proposer.seconds else 0
+        attention = proposer.attention_share * self._attention
+        self._draft = seconds_for(proposer.seconds, self._segments) + attention if proposer.seconds else 0
 
     def of_fixed_depth(self) -> Iterator[tuple[VerifyChoice, float]]:
         """Each with its gain: the tokens that a sequence can expect in the time of a decode step."""

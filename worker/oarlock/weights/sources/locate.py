@@ -8,6 +8,7 @@ from typing import Any
 from oarlock.core.errors import CheckpointError
 from oarlock.weights.quantization import SIDE_FILES
 from oarlock.weights.sources.config import read_config
+from oarlock.weights.sources.drafts import is_draft_head
 from oarlock.weights.sources.shards import (
     INDEX,
     NUMBERED,
@@ -113,7 +114,11 @@ def _local_folder(model: str, revision: str | None) -> Path | None:
 def _download_small_files(model: str, revision: str | None) -> Path:
     """Refuses what it can before any weight is fetched."""
     folder = _download(model, revision, SMALL_FILES)
-    read_config(folder)
+    try:
+        read_config(folder)
+    except CheckpointError:
+        if not is_draft_head(folder):
+            raise
     indexed_shards(folder)
     return folder
 

@@ -79,6 +79,9 @@ class RandomSource:
         values = values if spec.part is None else values[spec.part.start : spec.part.stop].clone()
         return values.float() if spec.float32 else values
 
+    def integers(self, spec: VectorSpec) -> Tensor:
+        return torch.zeros(spec.length, dtype=torch.int64, device=self._device)
+
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         draws, part = self._draws(module_name), Part(module_name, shape, rows, columns)
         projection = _is_projection(self._spec, module_name)

@@ -26,6 +26,9 @@ class WeightSource(Protocol):
     def vector(self, spec: VectorSpec) -> Tensor:
         """A norm's weight, a bias, or another small tensor, by its full name."""
 
+    def integers(self, spec: VectorSpec) -> Tensor:
+        """A whole tensor of them, outside any module."""
+
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         """Part of a weight whose whole has `shape`."""
 

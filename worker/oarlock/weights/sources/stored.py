@@ -18,7 +18,7 @@ from oarlock.weights.formats.stacks import ExpertRun
 from oarlock.weights.formats.weight import Weight
 from oarlock.weights.quantization import read_quantization
 from oarlock.weights.sources.stored_experts import StoredExperts
-from oarlock.weights.sources.tensors import FLOATS, Tensors
+from oarlock.weights.sources.tensors import FLOATS, INTEGERS, Tensors
 
 _LAYERS = "model.layers"
 _KV_SCALES = (
@@ -40,6 +40,7 @@ class StoredSource:
         self._tensors = Tensors(folder, device, getattr(torch, spec.dtype))
         self._modules = module_names(self._tensors.unread)
         self._planned: set[Hashable] = set()
+        self._experts: dict[str, StoredExperts] = {}  # Of the model's layers, and of a draft head's.
 
     def vector(self, spec: VectorSpec) -> Tensor:
         module, _, leaf = spec.name.rpartition(".")
@@ -50,6 +51,9 @@ class StoredSource:
         )
         return values.to(torch.float32 if spec.float32 else self._tensors.dtype)
 
+    def integers(self, spec: VectorSpec) -> Tensor:
+        return self._tensors.read(spec.name, INTEGERS, (spec.length,))
+
     def linear(self, module_name: str, shape: tuple[int, int], rows: range, columns: range) -> Weight:
         tied = self._spec.tied_head and module_name in (EMBEDDING, HEAD)  # Then it may be saved under either name.
         stored = self._find(EMBEDDING, HEAD) if tied else self._find(module_name)
@@ -58,7 +62,10 @@ class StoredSource:
         return self._read(self._tensors, part, keep_float32=router)
 
     def experts(self, stack: StackSpec) -> list[ExpertRun]:
-        return self._experts.read(stack, int(stack.module.removeprefix(_LAYERS).split(".")[1]))
+        parent, _, within = stack.module.partition(".layers.")
+        if parent not in self._experts:
+            self._experts[parent] = StoredExperts(self._tensors, self._find(f"{parent}.layers").name, self._read)
+        return self._experts[parent].read(stack, int(within.partition(".")[0]))
 
     def reorders(self, experts_module: str) -> bool:
         recipe = self._dialect.recipe(f"{experts_module}.0.down_proj") if self._dialect else None
@@ -99,10 +106,6 @@ class StoredSource:
         if not (scales.numel() and 0 < float(scales.max()) < float("inf")):
             raise self._tensors.error(name, "is not a positive number")
         return float(scales.max())
-
-    @cached_property
-    def _experts(self) -> StoredExperts:
-        return StoredExperts(self._tensors, self._find(_LAYERS).name, self._read)
 
     def _read(self, tensors: Tensors, part: Part, keep_float32: bool = False) -> Weight:
         dialect, dense = self._dialect, f"{part.module}.weight"
