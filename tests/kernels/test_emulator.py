@@ -1,6 +1,7 @@
 """The emulator and the rig see the faults that they are there for. Each is put into a real kernel or operation."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -36,14 +37,12 @@ def rig(tmp_path):
 
 @pytest.fixture
 def mutate(monkeypatch):
-    """Replaces text in a kernel's own file."""
+    """Replaces text in a kernel's source, with the headers that it includes."""
 
     def mutate(kernel, old, new):
         source_of = compiler.source_of
-        start = source_of(kernel).index(f'#line 1 "{kernel}.cu"')
-        headers, end, own = source_of(kernel)[start:].rpartition(f' "{kernel}.cu"\n')
-        assert old in own
-        mutant = headers + end + own.replace(old, new)
+        mutant, count = re.subn(f"(?<!void )(?<!::){re.escape(old)}", new, source_of(kernel))  # Not the emulator's.
+        assert count
         monkeypatch.setattr(compiler, "source_of", lambda name: mutant if name == kernel else source_of(name))
 
     return mutate
@@ -64,7 +63,7 @@ def multiply(rig, matrix, x):
 @pytest.mark.parametrize(("kernel", "tokens"), [("gemv", 1), ("small_gemm", 9), ("split_k_reduce", 9)])
 def test_a_matmul_without_its_wait_fails(rig, mutate, kernel, tokens):
     mutate(kernel, WAIT, "")
-    matrix, _ = weights(rig, "bf16", tokens, 24, 72)
+    matrix, _ = weights(rig, "bf16", tokens, 72, 72)  # With fewer rows, gemv would take nine tokens too.
     with pytest.raises(KernelFault, match=f"{kernel}: {EARLY_READ}"):
         multiply(rig, matrix, rig.ours(rig.random(tokens, 72)))
 
