@@ -95,6 +95,9 @@ class Ops(Protocol):
     def mean_squares(self, queries: Tensor, keys: Tensor, totals: tuple[int, int], out: Tensor) -> None:
         """out[t] = the sums of queries[t]^2 and of keys[t]^2, divided by `totals`, in float32. Either may be empty."""
 
+    def append_kv(self, qkv: Qkv, heads: Heads, pages: KvPages) -> None:
+        """All that `attend` does before it attends."""
+
     def attend(
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
     ) -> Activations:

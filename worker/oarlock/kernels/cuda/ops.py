@@ -59,7 +59,7 @@ class CudaOps:
         self.unpack = self._library.unpack
         self.reserve_lora = self._adapters.reserve
         self.reserve_attention, self.attend = self._attention.reserve, self._attention.attend
-        self.mean_squares = self._attention.mean_squares
+        self.mean_squares, self.append_kv = self._attention.mean_squares, self._attention.append
         self.delta_rule = DeltaRule(launcher, buffers, state)
         self.reserve_delta_rule = self.delta_rule.reserve
         self.peer_tokens = 0

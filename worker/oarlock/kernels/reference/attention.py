@@ -22,25 +22,33 @@ def kv_indices(state: DeviceState, slot: int, positions: Tensor) -> Tensor:
     return slot * state.table_width * PAGE_TOKENS + positions
 
 
+def append_kv(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages) -> None:
+    if qkv.keys is None or qkv.values is None:
+        return
+    (real,) = (state.tokens[: len(qkv.keys), SLOT_INDEX] >= 0).nonzero(as_tuple=True)
+    spec, tokens = heads.spec, state.tokens[real]
+    squares = None if qkv.mean_squares is None else qkv.mean_squares[real, 1]
+    keys = qkv.keys[real].unflatten(1, (-1, spec.key_dim))
+    keys = _norm_and_rotate(keys, heads.key_gain, squares, heads, heads.angles[tokens[:, ANGLE_ROW]])
+    values = qkv.values[real].unflatten(1, (-1, spec.value_dim))
+    values = rms_norm(values, None, heads.eps) if spec.value_norm else values
+    page, row = pages.places(tokens[:, KV_INDEX])
+    for part, new in zip(pages[:2], (keys / heads.kv_scales[0], values / heads.kv_scales[1]), strict=True):
+        part[:, page, row] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
+
+
 def attend(state: DeviceState, qkv: Qkv, heads: Heads, pages: KvPages, out: Tensor) -> None:
     spec, tokens = heads.spec, state.tokens[: len(out)]
     (real,) = (tokens[:, SLOT_INDEX] >= 0).nonzero(as_tuple=True)
     tokens = tokens[real]
     angles = heads.angles[tokens[:, ANGLE_ROW]]
-    squares = (None, None) if qkv.mean_squares is None else qkv.mean_squares[real].unbind(1)
+    squares = None if qkv.mean_squares is None else qkv.mean_squares[real, 0]
     queries = qkv.queries[real].unflatten(1, (len(heads.shard.queries), -1))
     queries, gates = queries[..., : spec.key_dim], queries[..., spec.key_dim :]
-    queries = _norm_and_rotate(queries, heads.query_gain, squares[0], heads, angles)
+    queries = _norm_and_rotate(queries, heads.query_gain, squares, heads, angles)
     if growth := heads.query_growth:
         queries *= 1 + growth.beta * (tokens[:, POSITION, None, None] // growth.period).log1p()
-    if qkv.keys is not None and qkv.values is not None:
-        keys = qkv.keys[real].unflatten(1, (-1, spec.key_dim))
-        keys = _norm_and_rotate(keys, heads.key_gain, squares[1], heads, angles)
-        values = qkv.values[real].unflatten(1, (-1, spec.value_dim))
-        values = rms_norm(values, None, heads.eps) if spec.value_norm else values
-        page, row = pages.places(tokens[:, KV_INDEX])
-        for part, new in zip(pages[:2], (keys / heads.kv_scales[0], values / heads.kv_scales[1]), strict=True):
-            part[:, page, row] = (new if part.dtype == new.dtype else to_e4m3(new)).transpose(0, 1)
+    append_kv(state, qkv, heads, pages)
 
     end = 0
     for (_, is_alternate), segment in groupby(tokens[:, [SLOT_INDEX, IS_ALTERNATE]].tolist()):

@@ -27,7 +27,7 @@ from oarlock.kernels.operands import (
     StatePieces,
 )
 from oarlock.kernels.reference import steps
-from oarlock.kernels.reference.attention import attend, rms_norm
+from oarlock.kernels.reference.attention import append_kv, attend, rms_norm
 from oarlock.kernels.reference.delta_rule import delta_rule
 from oarlock.kernels.reference.experts import gated, mix_experts
 from oarlock.kernels.reference.latent import append_latent, attend_latent
@@ -114,6 +114,9 @@ class ReferenceOps:
 
     def mean_squares(self, queries: Tensor, keys: Tensor, totals: tuple[int, int], out: Tensor) -> None:
         out[:, 0], out[:, 1] = queries.square().sum(1) / totals[0], keys.square().sum(1) / totals[1]
+
+    def append_kv(self, qkv: Qkv, heads: Heads, pages: KvPages) -> None:
+        append_kv(self._state, qkv, heads, pages)
 
     def attend(
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor

@@ -35,17 +35,21 @@ class Attention:
         context.ops.reserve_attention(self._heads)
 
     def __call__(self, x: MatmulInput, step: StepShape) -> BlockOutput:
-        q, *kv = self._qkv_proj(x, step).split_with_sizes(self._qkv_widths, dim=1)
-        qkv = Qkv(q, kv[0], kv[-1]) if kv else Qkv(q)
-        if self._heads.spec.norms_across_heads:
-            qkv = qkv._replace(mean_squares=self._mean_squares(q, kv[0]))
+        qkv = self._project(x, step)
         pages, inverse_perm = self._kv_cache.layers[self._kv_layer], self._o_proj.projection.matrix.inverse_perm
         out = self._context.scratch(Region.MIXED, step.tokens, self._width)
         return self._o_proj(self._context.ops.attend(qkv, self._heads, pages, step, inverse_perm, out), step)
 
     def append(self, x: MatmulInput, step: StepShape) -> None:
-        """Where only the keys and values are wanted. The kernels that write them also attend."""
-        self(x, step)
+        """Where only the keys and values are wanted."""
+        self._context.ops.append_kv(self._project(x, step), self._heads, self._kv_cache.layers[self._kv_layer])
+
+    def _project(self, x: MatmulInput, step: StepShape) -> Qkv:
+        q, *kv = self._qkv_proj(x, step).split_with_sizes(self._qkv_widths, dim=1)
+        qkv = Qkv(q, kv[0], kv[-1]) if kv else Qkv(q)
+        if self._heads.spec.norms_across_heads:
+            qkv = qkv._replace(mean_squares=self._mean_squares(q, kv[0]))
+        return qkv
 
     def _mean_squares(self, queries: Tensor, keys: Tensor) -> Tensor:
         """Over all ranks. A KV head that several hold is counted by the first."""

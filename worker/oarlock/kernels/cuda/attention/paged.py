@@ -25,12 +25,14 @@ class PagedAttention:
         self.reserve, self.begin_step = self._decode.reserve, schedule.begin_step
         self.mean_squares = partial(mean_squares, launcher)
 
+    def append(self, qkv: Qkv, heads: Heads, pages: KvPages) -> None:
+        prepare_qkv(self._launcher, qkv, heads, pages, self._state.tokens[: len(qkv.queries)])
+
     def attend(
         self, qkv: Qkv, heads: Heads, pages: KvPages, shape: StepShape, inverse_perm: Tensor | None, out: Tensor
     ) -> Activations:
-        state = self._state
         if not shape.decoding:  # Otherwise decode attention does it.
-            prepare_qkv(self._launcher, qkv, heads, pages, state.tokens[: shape.tokens])
+            self.append(qkv, heads, pages)
         inverse_perm = inverse_perm if shape.tokens <= BATCH_INVARIANT_TOKENS else None
         self._decode.attend(qkv, heads, pages, shape, inverse_perm, out)
         if shape.prefill:
