@@ -36,14 +36,15 @@ struct Args {
   int purpose;
   int draft_inputs;  // How many tokens each segment gives when drafting.
   int lag;           // 1 where a draft head's token stands before its position. The sampler then gets a copy, past the step's tokens.
+  int mask_id;       // Unless negative, it replaces draft tokens. All see their whole segment, and the sampler gets the one before.
   int min_split_factor;
   int split_multiple;
 };
 
 constexpr int THREADS = 256;
 
-__device__ void add_splits(const Args& args, const Token& token, int index, int rule, int* count_so_far) {
-  const int end = token.position + 1, first = max(0, end - args.rules[rule].window), begin = first - first % PAGE_TOKENS;
+__device__ void add_splits(const Args& args, const Token& token, int index, int end, int rule, int* count_so_far) {
+  const int first = max(0, end - args.rules[rule].window), begin = first - first % PAGE_TOKENS;
   const int even_share = ceil_div(end - begin, args.rules[rule].max_splits * args.split_multiple) * args.split_multiple;
   const int length = max(args.rules[rule].min_split * args.min_split_factor, even_share), count = ceil_div(end - begin, length);
   Split* splits = args.splits + rule * args.split_stride + atomicAdd(count_so_far, count);
@@ -98,15 +99,17 @@ KERNEL(begin_step, THREADS, 1) {
     const int64_t slot = segment.slot;
     const bool is_alternate = args.purpose == VERIFY && offset > segment.drafts;
     const int position = is_alternate ? least_sure(args, segment, offset - segment.drafts - 1) : segment.start + offset - args.lag;
-    const int id = is_alternate ? args.alternates[slot * ALTERNATES + position % ALTERNATES] : args.history[slot * args.history_stride + position + args.lag];
+    const bool masks = args.mask_id >= 0;
+    const int id = masks && offset > 0 ? args.mask_id : is_alternate ? args.alternates[slot * ALTERNATES + position % ALTERNATES] : args.history[slot * args.history_stride + position + args.lag];
     const Token token = {id, segment.slot, position, is_alternate ? *args.spare_rows + index : segment.slot * args.page_stride * PAGE_TOKENS + position,
                          args.slots[slot].angle_offset + position, args.slots[slot].adapter, args.prefill && offset + 1 == segment.count, is_alternate};
     args.tokens[index] = token;
-    const int sampled = index + args.lag * args.token_count;
+    const int sampled = masks ? (offset > 0 ? index - 1 : -1) : index + args.lag * args.token_count;
     if (args.lag) args.tokens[sampled] = token, args.tokens[sampled].position = position + args.lag;
     if (offset >= segment.count - segment.logits) args.logit_tokens[segment.first_logits + offset - (segment.count - segment.logits)] = sampled;
+    const int end = masks ? segment.start + segment.count : position + 1;
     if (!args.prefill || segment.count == 1)
-      for (int rule = 0; rule < args.rule_count; rule++) add_splits(args, token, index, rule, counts + 1 + rule);
+      for (int rule = 0; rule < args.rule_count; rule++) add_splits(args, token, index, end, rule, counts + 1 + rule);
     else if (offset % QUERY_TILE == 0)
       args.tiles[atomicAdd(counts, 1)] = {segment.slot, index, position, min(QUERY_TILE, segment.count - offset)};
   }

@@ -75,7 +75,7 @@ def reference_of(model, head):
         after = head.forward_layer(0, before, positions - 1, None, input_ids=torch.tensor([tokens[1:]]))
         return torch.cat((before, after[:, -1:]), dim=1)
 
-    return torch.no_grad()(lambda tokens, computed: model.lm_head(hidden_states(tuple(tokens), computed)[0, -1]))
+    return torch.no_grad()(lambda tokens, computed, block: model.lm_head(hidden_states(tuple(tokens), computed)[0, -1]))
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,13 @@
 """EAGLE-3 heads give their producers' draft logits.
 
-The tests that run `specforge` 0.2.0 and `speculators` 0.9.0 skip unless those can be imported. eagle3_logits.json has a
-few of their logits for the others. With OARLOCK_TEST_REWRITE set, they write it anew.
+The tests that run `specforge` 0.2.0 and `speculators` 0.9.0 skip unless those can be imported. draft_logits.json has a
+few of their logits for the others.
 """
 
 import json
-import os
 import sys
 from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
@@ -21,13 +19,20 @@ from oarlock.core.errors import OarlockError
 from oarlock.core.requests import Request
 from oarlock.core.settings import Settings
 from oarlock.launch.rehearsal import rehearse
-from tests.runner.draft_logits import ALWAYS, FEW_TOKENS, assert_drafts_agree, run_awkward_requests, start_recording
+from tests.runner.draft_logits import (
+    ALWAYS,
+    FEW_TOKENS,
+    assert_as_stored,
+    assert_drafts_agree,
+    run_awkward_requests,
+    start_recording,
+    store_if_asked,
+)
 from tests.runner.harness import LocalRank
 from tests.runner.test_runner import prompts
 from tests.runner.threads import on_ranks
 from tests.support.families import write_family
 
-STORED = Path(__file__).with_name("eagle3_logits.json")
 HIDDEN, VOCAB = 64, 256
 IDS = torch.arange(0, VOCAB, 6)
 # Its own positions end long before the prompts do.
@@ -80,11 +85,6 @@ def write_head(name, folder):
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     return folder, write_family("llama2", folder, hidden_size=HIDDEN, intermediate_size=64, num_hidden_layers=8)
-
-
-def summary(drafts):
-    """Of a spread of the draft positions: where each is, and one logit."""
-    return [[len(each.tokens), each.computed, round(float(each.logits[12]), 5)] for each in drafts[::4]]
 
 
 def load_specforge(config):
@@ -141,7 +141,7 @@ def test_a_head_that_its_producer_saves_gives_its_draft_logits(model, tmp_path, 
 
     @torch.no_grad()
     @torch.compiler.set_stance("force_eager")
-    def reference(tokens, computed):
+    def reference(tokens, computed, block):
         """As in training, where each further step sees the text's next token."""
         tapped = torch.cat([states(tuple(tokens[:computed]))[index] for index in taps], dim=-1)
         tapped = torch.nn.functional.pad(tapped, (0, 0, 0, len(tokens) - 1 - computed))
@@ -150,16 +150,13 @@ def test_a_head_that_its_producer_saves_gives_its_draft_logits(model, tmp_path, 
 
     drafts = run_awkward_requests(LocalRank(folder, draft=str(tmp_path / "saved"), **ALWAYS))
     assert_drafts_agree(drafts, reference)
-    if os.environ.get("OARLOCK_TEST_REWRITE"):
-        theirs = [each._replace(logits=reference(each.tokens, each.computed)) for each in drafts]
-        STORED.write_text(json.dumps(json.loads(STORED.read_text()) | {name: summary(theirs)}) + "\n")
+    store_if_asked(name, drafts, reference)
 
 
 @pytest.mark.parametrize(("name", "ranks"), [*((name, 1) for name in HEADS), ("specforge", 2)])
 def test_draft_logits_are_those_stored_from_the_producer(model, tmp_path, name, ranks):
-    want = torch.tensor(json.loads(STORED.read_text())[name])
     for drafts in on_ranks(ranks, model[0], run_awkward_requests, draft=write_head(name, tmp_path), **ALWAYS):
-        torch.testing.assert_close(torch.tensor(summary(drafts)), want, atol=2e-4, rtol=0)
+        assert_as_stored(name, drafts)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +172,7 @@ def test_the_kernels_agree_with_the_reference(model, tmp_path, target):
         rank.run(Request(0, prompts(12)[0], 6, FEW_TOKENS))
         found.append(drafts)
     want = {(tuple(each.tokens), each.computed): each.logits.where(each.logits > -1e5, -torch.inf) for each in found[0]}
-    assert_drafts_agree(found[1], lambda tokens, computed: want[tuple(tokens), computed], tolerance=0.15)
+    assert_drafts_agree(found[1], lambda tokens, computed, block: want[tuple(tokens), computed], tolerance=0.15)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +187,7 @@ def test_the_kernels_agree_with_the_reference(model, tmp_path, target):
         ),
         ({"num_hidden_layers": 2}, "num_hidden_layers 2 is not supported"),
         ({"draft_vocab_size": 40}, r"d2t has shape \[43\], expected \[40\]"),
-        ({"architectures": ["DFlashDraftModel"]}, "not supported: DFlash"),
+        ({"architectures": ["DSparkDraftModel"]}, "not supported: DSpark"),
         ({"architectures": None, "speculators_model_type": "mlp"}, "not supported: mlp"),
         ({"architectures": None, "model_type": "gemma4_assistant"}, "not supported: Gemma's assistant"),
     ],

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from oarlock.core.requests import Request
-from oarlock.core.speculation import LOOKUP
+from oarlock.core.speculation import BLOCK_HEAD, HEAD, LOOKUP, Costs
 from oarlock.scheduler.speculation.policy import Outcome, Speculator
 from oarlock.scheduler.speculation.stats import DraftStats
 from tests.scheduler.simulation import COSTS, SELF_DRAFT, Simulation, run_alone
@@ -117,3 +117,13 @@ def test_draft_tokens_past_a_stop_are_not_counted():
     simulation.run(request)
     assert len(simulation.tokens(request)) == 3  # One from the prompt, one accepted draft token, and the stop.
     assert simulation.scheduler.verifier.draft_tokens == simulation.scheduler.verifier.accepted_tokens == 1
+
+
+def test_a_head_that_drafts_a_block_pays_for_one_pass_at_any_depth():
+    def choice(profile):
+        costs = Costs({1: 10}, {8: 10, 16: 20, 32: 40}, 0, (replace(profile, seconds={1: 2}, stops_early=False),))
+        chosen = Speculator(costs, forced=False).choose([DraftStats([7])])
+        return chosen.depth, chosen.steps
+
+    assert choice(BLOCK_HEAD) == (7, 1.2)
+    assert choice(HEAD) == (3, 1.6)

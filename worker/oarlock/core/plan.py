@@ -127,9 +127,9 @@ class StepLimits(Struct, frozen=True):
     logits: int  # In a step; at least `slots`.
     max_context: int
     layout: PoolLayout = PoolLayout()
-    lookahead: int = 0  # What is cached for a position depends on so many later tokens: one, with a draft head.
+    lookahead: int = 0  # What is cached for a position depends on so many later tokens: one, with a paired head.
 
     @property
     def alternates(self) -> bool:
-        """A recurrent state cannot branch, and a draft head follows only the tokens that were drafted."""
+        """A recurrent state cannot branch, and a paired head follows only the tokens that were drafted."""
         return not self.layout.state_pages and not self.lookahead

@@ -63,7 +63,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     decode_weights: Annotated[DecodeCopy | None, Meta(description="decode from a smaller, lossy copy")] = None
     fp8_kv: Annotated[bool, Meta(description="keep keys and values in FP8, which is lossy")] = False
     speculation: Annotated[Speculation, Meta(description="guess tokens ahead; the output is the same")] = "auto"
-    draft: Annotated[str | None, Meta(description="an EAGLE-3 head or a smaller model, to guess with")] = None
+    draft: Annotated[str | None, Meta(description="an EAGLE-3 or DFlash head, or a smaller model, to guess with")] = (
+        None
+    )
     lora: Annotated[tuple[NamedPath, ...], Meta(description="NAME=PATH of a PEFT LoRA adapter; repeatable")] = ()
     lora_folder: Annotated[str | None, Meta(description="clients may load and unload adapters from here")] = None
     max_adapters: Annotated[Count, Meta(description="how many LoRA adapters the GPU holds at once")] = 4

@@ -31,9 +31,9 @@ from oarlock.kernels.reference.ops import ReferenceOps
 from oarlock.kernels.state import DeviceState
 from oarlock.models.builder import build_decoder, build_draft_head
 from oarlock.models.decoder import Decoder
-from oarlock.models.draft_heads import DraftHeadSpec, MtpSpec, built_in_head
+from oarlock.models.draft_heads import DraftHeadSpec, MtpSpec, PairedHeadSpec, built_in_head
 from oarlock.models.layers.context import RankContext
-from oarlock.models.layers.draft_heads import MtpHead
+from oarlock.models.layers.paired_heads import MtpHead
 from oarlock.models.spec import ModelSpec
 from oarlock.runner.proposers.choose import speculates
 from oarlock.runner.runner import Runner
@@ -88,7 +88,7 @@ def load_decoders(
     spec, speaks = spec or read_spec(folder), collectives.shard.rank == 0 and device.type != "meta"
     draft = _choose_draft(settings, folder, spec, speaks)
     specs, itemsize = [spec, layers_of(draft)] if draft else [spec], (launcher or ReferenceOps).dtype.itemsize
-    state = DeviceState(step_limits(settings, specs, itemsize, isinstance(draft, DraftHeadSpec)), device)
+    state = DeviceState(step_limits(settings, specs, itemsize, isinstance(draft, PairedHeadSpec)), device)
     with opened(folder, spec) as source:
         decoder = load("weights", settings, source, spec)
         if isinstance(draft, MtpSpec):

@@ -18,7 +18,7 @@ _CPU_POOL_BYTES = 2 << 30
 _DRAFT_SHARE = 0.6  # Of a step's bytes: a draft that reads more saves too little.
 
 
-def step_limits(settings: Settings, specs: Sequence[ModelSpec], itemsize: int, head: bool = False) -> StepLimits:
+def step_limits(settings: Settings, specs: Sequence[ModelSpec], itemsize: int, lookahead: bool = False) -> StepLimits:
     """For a model and any draft model or head, whose activations have `itemsize` bytes."""
     tokens = max(settings.step_tokens, settings.max_streams)
     logits = max(settings.max_streams, min(tokens, _SCORED_TOKENS))
@@ -27,9 +27,7 @@ def step_limits(settings: Settings, specs: Sequence[ModelSpec], itemsize: int, h
         raise StartupError(f"--max-streams {settings.max_streams} is too many for --max-context {max_context}")
     shards = [Shard(rank, settings.gpus) for rank in range(settings.gpus)]
     caches = [[cache for spec in specs for cache in spec.caches(shard, itemsize).values()] for shard in shards]
-    return StepLimits(
-        settings.max_streams, tokens, logits, max_context, lay_out(caches, max_context), lookahead=int(head)
-    )
+    return StepLimits(settings.max_streams, tokens, logits, max_context, lay_out(caches, max_context), int(lookahead))
 
 
 def spare_bytes(settings: Settings, device: torch.device) -> int:

@@ -133,6 +133,7 @@ class StepShape(NamedTuple):
     purpose: Purpose = Purpose.PLAIN
     whole_logits: bool = False  # The ranks gather them, for a row that their shortlists cannot serve.
     of_head: bool = False  # A draft head's pass, in which a token stands at the position before its own.
+    mask_id: int = -1  # If set, it replaces the draft tokens of a verify step, and each is drawn from its own row.
 
     @property
     def prefill(self) -> bool:

@@ -15,17 +15,19 @@ from oarlock.models.blocks.latent import LatentAttentionSpec
 from oarlock.models.blocks.layer_inputs import LayerInputMixerSpec
 from oarlock.models.blocks.mlp import MlpSpec
 from oarlock.models.decoder import Decoder
-from oarlock.models.draft_heads import DraftHeadSpec, Eagle3Spec
+from oarlock.models.draft_heads import DFlashSpec, DraftHeadSpec, Eagle3Spec, PairedHeadSpec
 from oarlock.models.layers.attention import Attention
 from oarlock.models.layers.block import Block
 from oarlock.models.layers.context import RankContext
 from oarlock.models.layers.delta_net import DeltaNet
-from oarlock.models.layers.draft_heads import DraftHead, Eagle3Head, MtpHead
+from oarlock.models.layers.dflash import DFlashHead
+from oarlock.models.layers.draft_heads import DraftHead
 from oarlock.models.layers.experts import MixtureOfExperts, NormedExperts
 from oarlock.models.layers.latent import LatentAttention
 from oarlock.models.layers.layer_inputs import LayerInputMixer, LayerInputs
 from oarlock.models.layers.loader import Loader
 from oarlock.models.layers.mlp import Mlp
+from oarlock.models.layers.paired_heads import Eagle3Head, MtpHead
 from oarlock.models.layers.residual import InputNorm, PostNorm, ReduceAddNorm
 from oarlock.models.layers.vocabulary import Embedding, Head
 from oarlock.models.spec import HEAD, ModelSpec
@@ -72,7 +74,12 @@ def build_decoder(
 def build_draft_head(target: Decoder, spec: DraftHeadSpec, source: WeightSource) -> DraftHead:
     settings = structs.replace(target.context.settings, lora=(), lora_folder=None, decode_weights=None)
     loader = Loader.for_model(replace(target.context, settings=settings), spec.model, source)
-    blocks = []
+    blocks: list[Block] = []
+    if not isinstance(spec, PairedHeadSpec):
+        assert isinstance(spec, DFlashSpec)
+        for index, layer in enumerate(spec.model.layers):
+            blocks += (_build_block(block, loader.for_block(index, block))[0] for block in layer)
+        return DFlashHead(spec, loader, blocks, target.embedding, target.head, target.spec)
     for block in spec.model.all_blocks:
         ours = replace(loader.for_block(0, block), prefix=spec.prefix)
         if isinstance(spec, Eagle3Spec) and isinstance(block, AttentionSpec):

@@ -1,4 +1,4 @@
-"""What a draft head computes: one layer, which reads a position's hidden state and the token after it."""
+"""What a draft head computes from its target's hidden states."""
 
 from dataclasses import dataclass, replace
 
@@ -13,16 +13,31 @@ from oarlock.models.spec import ModelSpec, layer_prefix
 class DraftHeadSpec:
     """Names are the checkpoint's own."""
 
-    model: ModelSpec  # Of its one layer: attention, and then an MLP or experts.
-    prefix: str  # Of that layer's tensors.
+    model: ModelSpec  # Of its layers: attention, and then an MLP or experts.
     projection: str
-    embedding_norm: str
     hidden_norm: str
     final_norm: str
 
 
 @dataclass(frozen=True)
-class MtpSpec(DraftHeadSpec):
+class DFlashSpec(DraftHeadSpec):
+    """Every layer makes the context's keys and values from hidden_norm(projection(taps))."""
+
+    taps: tuple[int, ...]  # The target's residual is read after so many layers.
+    block_size: int  # At most: the latest token, and a mask for each draft token.
+    mask_id: int
+
+
+@dataclass(frozen=True)
+class PairedHeadSpec(DraftHeadSpec):
+    """One layer, which reads a position's hidden state and the token after it."""
+
+    embedding_norm: str
+    prefix: str  # Of the layer's tensors.
+
+
+@dataclass(frozen=True)
+class MtpSpec(PairedHeadSpec):
     """Multi-token prediction. The layer's input is projection(embedding, hidden state), of the norms of both.
 
     The hidden state is the target's after its final norm, and from the second draft token on the head's own.
@@ -30,7 +45,7 @@ class MtpSpec(DraftHeadSpec):
 
 
 @dataclass(frozen=True)
-class Eagle3Spec(DraftHeadSpec):
+class Eagle3Spec(PairedHeadSpec):
     """The hidden state is projection(taps), and then the head's own. Attention reads it beside the embedding."""
 
     taps: tuple[int, ...]  # The target's residual is read after so many layers.
@@ -50,9 +65,9 @@ def built_in_head(spec: ModelSpec) -> MtpSpec | None:
         return None
     model = replace(spec, layers=((attention[-1], (spec.blocks(ExpertsSpec) or spec.all_blocks)[-1]),))
     if spec.draft_layers:
-        prefix = layer_prefix(len(spec.layers))
-        return MtpSpec(model, prefix, *(prefix + name for name in ("eh_proj", "enorm", "hnorm", "shared_head.norm")))
+        names = "eh_proj", "hnorm", "shared_head.norm", "enorm", ""
+        return MtpSpec(model, *(layer_prefix(len(spec.layers)) + name for name in names))
     if spec.blocks(DeltaNetSpec):
-        names = "layers.0.", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"
+        names = "fc", "pre_fc_norm_hidden", "norm", "pre_fc_norm_embedding", "layers.0."
         return MtpSpec(model, *(f"mtp.{name}" for name in names))
     return None

@@ -87,7 +87,7 @@ def _attend_segment(state: DeviceState, queries: Tensor, tokens: Tensor, heads: 
     if spec.softcap:
         scores = spec.softcap * (scores / spec.softcap).tanh()
     distance = positions[:, None] - seen
-    scores.masked_fill_((distance < 0) | (distance >= window), -torch.inf)
+    scores.masked_fill_((distance < (-end if spec.bidirectional else 0)) | (distance >= window), -torch.inf)
     if heads.sinks is not None:
         sinks = functional.pad(heads.sinks, missing[2:]).view(-1, shard.group, 1, 1)
         scores = torch.cat((scores, sinks.expand(-1, -1, len(queries), 1)), dim=-1)

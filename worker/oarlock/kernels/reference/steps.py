@@ -39,6 +39,8 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
         least_sure = start + 1 + rejection.gaps(state, slot, start + 1, drafts).argsort(stable=True)
         positions[is_alternate] = least_sure[: int(is_alternate.sum())]
         end, ids = first_token + count, state.history[slot, positions + lag]
+        if masked := shape.mask_id >= 0:
+            ids[1:] = shape.mask_id
         words: tuple[torch.Tensor | int, ...] = (
             state.alternates[slot, positions % ALTERNATES].where(is_alternate, ids),
             slot,
@@ -55,7 +57,9 @@ def begin_step(state: DeviceState, shape: StepShape) -> None:
             end += shape.tokens
             state.tokens[end - 1] = state.tokens[first_token]
             state.tokens[end - 1, POSITION] += lag
-        state.logit_tokens[first_logits : first_logits + logits] = torch.arange(end - logits, end)
+        # A masked token's row is for the token itself, so the sampler gets the one before.
+        rows = slice(first_logits + masked, first_logits + logits)
+        state.logit_tokens[rows] = torch.arange(end - logits, end - masked)
         if shape.purpose is Purpose.PLAIN:
             state.lengths[slot] = start + count
     state.drafted += shape.purpose is Purpose.DRAFT

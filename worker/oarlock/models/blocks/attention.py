@@ -39,6 +39,7 @@ class AttentionSpec(BlockSpec):
     sinks: bool = False  # Each head has a learned score that takes a share of its softmax.
     output_gate: bool = False  # Q's projection gives each head a gate too, whose sigmoid multiplies its output.
     query_growth: QueryGrowth | None = None
+    bidirectional: bool = False  # A token sees its whole segment, in a step that has a `mask_id`.
     value_norm: bool = False  # One without a weight over each head of V.
     keys_as_values: bool = False  # V is K's projection, before its norm and RoPE.
     kv_layer: int | None = None  # An earlier layer whose keys and values this one reads, having none of its own.

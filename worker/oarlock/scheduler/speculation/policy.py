@@ -42,8 +42,9 @@ class _Options:
         self._hopeful = [stats for stats, chance in zip(batch, self._chances, strict=True) if chance]
         self._attention = costs.position * sum(len(stats.tokens) for stats in batch)
         self._decode = seconds_for(costs.decode, self._segments) + self._attention
-        attention = proposer.attention_share * self._attention
-        self._draft = seconds_for(proposer.seconds, self._segments) + attention if proposer.seconds else 0
+        seconds = seconds_for(proposer.seconds, self._segments) if proposer.seconds else 0
+        self._first = seconds if proposer.one_pass else 0
+        self._draft = seconds - self._first + proposer.attention_share * self._attention if proposer.seconds else 0
 
     def of_fixed_depth(self) -> Iterator[tuple[VerifyChoice, float]]:
         """Each with its gain: the tokens that a sequence can expect in the time of a decode step."""
@@ -69,7 +70,8 @@ class _Options:
     def _choice(self, depth: int, floor: float = 0) -> VerifyChoice:
         alternates = max(0, min(depth, _FREE_TOKENS // self._segments - 1 - depth)) if self._proposer.alternates else 0
         width = 1 + depth + alternates
-        time = depth * self._draft + seconds_for(self._verify, self._segments * width) + width * self._attention
+        drafting = self._first + depth * self._draft
+        time = drafting + seconds_for(self._verify, self._segments * width) + width * self._attention
         verify = VerifyStep(self._proposer.name, alternates, floor)
         return VerifyChoice(verify, depth, self._hopeful, time / self._decode, self._draft / self._decode)
 

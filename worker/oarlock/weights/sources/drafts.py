@@ -10,9 +10,10 @@ from msgspec import Meta, Struct
 from oarlock.core.errors import CheckpointError, StartupError
 from oarlock.core.files import read_json
 from oarlock.core.settings import Count
+from oarlock.models.blocks.attention import AttentionSpec
 from oarlock.models.checks import check_draft
-from oarlock.models.draft_heads import DraftHeadSpec, Eagle3Spec
-from oarlock.models.families.family import Family
+from oarlock.models.draft_heads import DFlashSpec, DraftHeadSpec, Eagle3Spec
+from oarlock.models.families.family import Family, Natural
 from oarlock.models.families.llama import Llama
 from oarlock.models.families.qwen3 import Qwen3
 from oarlock.models.fields import parse, unsupported
@@ -21,10 +22,10 @@ from oarlock.models.spec import ModelSpec
 from oarlock.weights.sources.config import read_spec
 from oarlock.weights.sources.shards import open_tensors
 
-_EAGLE3 = "EAGLE-3"
+_DFLASH, _EAGLE3 = "DFlash", "EAGLE-3"
 # By a part of the name of an architecture or a model type. The first that matches counts.
 _KINDS = {
-    "dflash": "DFlash",
+    "dflash": _DFLASH,
     "dspark": "DSpark",
     "domino": "Domino",
     "peagle": "P-EAGLE",
@@ -60,21 +61,37 @@ class _Eagle3Keys(_TapKeys):
     norm_output: bool | None = None
 
 
-def is_draft_head(folder: Path) -> bool:
-    """By its config.json. It refuses a kind of head that cannot be run."""
+class _DFlashConfig(Struct):
+    mask_token_id: Natural
+    target_layer_ids: _LayerIds
+    projector_type: None = None  # Its successors set these.
+    shift_label: bool = False
+
+
+class _DFlashKeys(Struct):
+    dflash_config: _DFlashConfig
+    block_size: Annotated[int, Meta(ge=2)]
+    num_target_layers: Count
+
+
+def head_kind(folder: Path) -> str | None:
+    """By its config.json, or None for a model. It refuses a kind that cannot be run."""
     if not (path := folder / "config.json").exists():
-        return False
+        return None
     keys = parse(read_json(path), _Identity, str(path))
     names = " ".join(filter(None, (keys.speculators_model_type, keys.model_type, *(keys.architectures or ())))).lower()
     kind = next((kind for part, kind in _KINDS.items() if part in names), keys.speculators_model_type)
-    if kind not in (None, _EAGLE3):
+    if kind == _DFLASH and keys.speculators_model_type:
+        kind = "DFlash as speculators writes it"
+    if kind not in (None, _DFLASH, _EAGLE3):
         raise CheckpointError(f"{path} describes a draft head of a kind that is not supported: {kind}")
-    return bool(kind or keys.draft_vocab_size)  # EAGLE-3's authors call theirs a Llama.
+    return kind or (_EAGLE3 if keys.draft_vocab_size else None)  # EAGLE-3's authors call theirs a Llama.
 
 
-def read_draft(folder: Path, target: ModelSpec) -> ModelSpec | Eagle3Spec:
+def read_draft(folder: Path, target: ModelSpec) -> ModelSpec | DraftHeadSpec:
     """It refuses one that does not suit the target."""
-    draft = _read_eagle3(folder, target) if is_draft_head(folder) else read_spec(folder)
+    kind = head_kind(folder)
+    draft = (_read_dflash if kind == _DFLASH else _read_eagle3)(folder, target) if kind else read_spec(folder)
     check_draft(target, layers_of(draft))
     return draft
 
@@ -107,24 +124,17 @@ def _read_eagle3(folder: Path, target: ModelSpec) -> Eagle3Spec:
         model = _layer(keys.transformer_layer_config, "qwen3", target, f"{where}: transformer_layer_config")
         taps, norm_output = keys.eagle_aux_hidden_state_layer_ids, bool(keys.norm_output)
     taps = taps or [2, depth // 2, depth - 3]
-    for name, theirs, ours in (
-        ("hidden size", keys.target_hidden_size or model.hidden, target.hidden),
-        ("hidden size", model.hidden, target.hidden),
-        ("vocabulary", model.vocab_size, target.vocab_size),
-    ):
-        if theirs != ours:
-            raise StartupError(f"--draft is a head for a model with a {name} of {theirs}, and this one has {ours}")
-    if not 0 <= min(taps) <= max(taps) <= depth:
-        raise StartupError(f"--draft is a head that reads hidden states after {taps} layers, and the model has {depth}")
+    _check_equal("a hidden size", keys.target_hidden_size or target.hidden, target.hidden)
+    _check_fit(model, taps, target)
     draft_vocab_size = keys.draft_vocab_size or model.vocab_size
     prefix = "midlayer." if "midlayer" in modules else "layers.0."
     return Eagle3Spec(
         model,
-        prefix,
         "fc",
-        f"{prefix}input_layernorm",
         f"{prefix}hidden_norm",
         "norm",
+        f"{prefix}input_layernorm",
+        prefix,
         tuple(taps),
         draft_vocab_size,
         reduced="d2t" in modules or draft_vocab_size != model.vocab_size,
@@ -134,6 +144,38 @@ def _read_eagle3(folder: Path, target: ModelSpec) -> Eagle3Spec:
         fc_norm=keys.fc_norm,
         norm_output=norm_output,
     )
+
+
+def _read_dflash(folder: Path, target: ModelSpec) -> DFlashSpec:
+    values, where = read_json(path := folder / "config.json"), str(path)
+    keys, model = parse(values, _DFlashKeys, where), parse(values, Qwen3, where).spec(target.dtype, where)
+    config, taps = keys.dflash_config, [layer + 1 for layer in keys.dflash_config.target_layer_ids]
+    _check_equal("a depth", keys.num_target_layers, len(target.layers))
+    _check_fit(model, taps, target)
+    if config.shift_label:
+        raise unsupported(where, "shift_label", True, [False])
+    if config.mask_token_id >= target.vocab_size:
+        raise CheckpointError(f"{where}: mask_token_id {config.mask_token_id} is outside the vocabulary")
+    layers = []
+    for attention, mlp in model.layers:
+        assert isinstance(attention, AttentionSpec)
+        if attention.window:
+            raise CheckpointError(f"{where}: a DFlash head with a sliding window is not supported")
+        layers.append((replace(attention, bidirectional=True), mlp))
+    model = replace(model, layers=tuple(layers))
+    return DFlashSpec(model, "fc", "hidden_norm", "norm", tuple(taps), keys.block_size, config.mask_token_id)
+
+
+def _check_fit(head: ModelSpec, taps: list[int], target: ModelSpec) -> None:
+    _check_equal("a hidden size", head.hidden, target.hidden)
+    _check_equal("a vocabulary", head.vocab_size, target.vocab_size)
+    if not 0 <= min(taps) <= max(taps) <= (depth := len(target.layers)):
+        raise StartupError(f"--draft is a head that reads hidden states after {taps} layers, and the model has {depth}")
+
+
+def _check_equal(name: str, theirs: int, ours: int) -> None:
+    if theirs != ours:
+        raise StartupError(f"--draft is a head for a model with {name} of {theirs}, and this one has {ours}")
 
 
 def _layer(values: dict[str, Any], usual_type: str, target: ModelSpec, where: str) -> ModelSpec:

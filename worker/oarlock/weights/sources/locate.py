@@ -8,7 +8,7 @@ from typing import Any
 from oarlock.core.errors import CheckpointError
 from oarlock.weights.quantization import SIDE_FILES
 from oarlock.weights.sources.config import read_config
-from oarlock.weights.sources.drafts import is_draft_head
+from oarlock.weights.sources.drafts import head_kind
 from oarlock.weights.sources.shards import (
     INDEX,
     NUMBERED,
@@ -117,7 +117,7 @@ def _download_small_files(model: str, revision: str | None) -> Path:
     try:
         read_config(folder)
     except CheckpointError:
-        if not is_draft_head(folder):
+        if not head_kind(folder):
             raise
     indexed_shards(folder)
     return folder

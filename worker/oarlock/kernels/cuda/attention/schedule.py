@@ -85,6 +85,7 @@ class Schedule:
             purpose=shape.purpose,
             draft_inputs=1 if shape.decoding else 2,
             lag=shape.of_head,
+            mask_id=shape.mask_id,
             # A large batch fills the GPU without splitting, and does not promise the same bits.
             min_split_factor=1 if shape.tokens <= BATCH_INVARIANT_TOKENS else 4,
             split_multiple=SPLIT_MULTIPLE,
