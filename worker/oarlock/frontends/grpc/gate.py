@@ -73,7 +73,7 @@ class Gate(grpc.aio.ServerInterceptor):
             try:
                 caller = access.identify(grpc_credentials(context, access))
                 turns = (_sender(context.peer()), _CONNECTION_UPLOADS), (caller, limits.MAX_UPLOADS)
-                body = await self._read(context, limits.UPLOAD_SECONDS, *turns)
+                body = await self._read(context, *turns, trusted=True)
                 if body is None:
                     raise InvalidArgument("the call has no request")
                 holding.enter_context(self._service.uploads.hold(caller, len(body)))
@@ -89,7 +89,7 @@ class Gate(grpc.aio.ServerInterceptor):
         turns = (_sender(name, peer), 1), (_sender(name, peer.rpartition(":")[0], "host"), _KEYLESS_UPLOADS)
 
         async def requests() -> AsyncIterator[Message]:
-            while (body := await self._read(context, limits.KEYLESS_UPLOAD_SECONDS, *turns)) is not None:
+            while (body := await self._read(context, *turns, trusted=False)) is not None:
                 if len(body) > _MAX_KEYLESS_BYTES:
                     self._service.uploads.trim_soon()
                     raise InvalidArgument(f"the request has {len(body)} bytes; the limit is {_MAX_KEYLESS_BYTES}")
@@ -108,15 +108,17 @@ class Gate(grpc.aio.ServerInterceptor):
         finally:
             self._keyless_streams -= handler.response_streaming
 
-    async def _read(self, context: Any, seconds: float, *turns: tuple[Caller, int]) -> bytes | None:
+    async def _read(self, context: Any, *turns: tuple[Caller, int], trusted: bool) -> bytes | None:
         """Waits for each caller's turn, of so many at once. The last one sets the pace."""
+        seconds = limits.UPLOAD_SECONDS if trusted else limits.KEYLESS_UPLOAD_SECONDS
         try:
             async with asyncio.timeout(seconds), AsyncExitStack() as stack:
-                for turn in turns:
-                    sender = await stack.enter_async_context(self._service.uploads.turn(*turn))
+                senders = [await stack.enter_async_context(self._service.uploads.turn(*turn)) for turn in turns]
                 if not isinstance(body := await context.read(), bytes):
                     return None
-                await sender.pace(len(body))
+                for sender in senders if trusted else ():
+                    sender.adapt(len(body))
+                await senders[-1].pace(len(body))
                 return body
         except TimeoutError:
             raise InvalidArgument(f"the request did not arrive within {seconds:g} s") from None

@@ -11,6 +11,7 @@ from oarlock.serving.access import Caller
 from oarlock.serving.errors import CallError, ErrorKind
 
 _BYTES_A_SECOND = 64 << 20  # Of one client's large bodies.
+_MOST_TURNS = 32
 _TRIM_SECONDS = 1.0
 _LIBC = ctypes.CDLL(None)
 
@@ -20,8 +21,23 @@ class Sender:
 
     def __init__(self, at_once: int) -> None:
         self.uploads = 0  # With those that wait for a turn.
-        self.turns = asyncio.Semaphore(at_once)
+        self._turns = asyncio.Semaphore(at_once)
+        self._least = self._allowed = self._issued = at_once
         self._resting = asyncio.Lock()
+
+    async def __aenter__(self) -> None:
+        await self._turns.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._issued -= 1
+        while self._issued < self._allowed:
+            self._issued += 1
+            self._turns.release()
+
+    def adapt(self, body_bytes: int) -> None:
+        """Small bodies earn more turns. A read takes a pass of the loop, so a burst would otherwise trickle in."""
+        small = body_bytes <= UNCOUNTED_BODY_BYTES
+        self._allowed = min(self._allowed + 1, _MOST_TURNS) if small else self._least
 
     async def pace(self, body_bytes: int) -> None:
         """Spreads large bodies out, since the loop stands still while each is copied and parsed."""
@@ -45,7 +61,7 @@ class Uploads:
             raise CallError(ErrorKind.RESOURCE_EXHAUSTED, f"this client has {MAX_OPEN_CALLS} requests yet to be read")
         sender.uploads += 1
         try:
-            async with sender.turns:
+            async with sender:
                 yield sender
         finally:
             sender.uploads -= 1
