@@ -83,6 +83,7 @@ def test_metrics_count_calls_tokens_and_the_queue(drive_crew):
 def test_the_log_has_one_line_a_call_and_no_prompt(drive, caplog):
     request_id = 'one\n"status": "forged"'
     with caplog.at_level(logging.INFO, "oarlock"), drive(settings={"log_requests": True}) as (client, _):
+        caplog.clear()  # Of start-up's lines.
         client.generate("Hello world", max_tokens=2, request_id=request_id)
         with status("NOT_FOUND", "Hello"):
             client.generate("a", adapter="Hello")

@@ -121,7 +121,8 @@ def test_large_messages_work_up_to_the_limit(drive, monkeypatch):
 
 
 def test_others_are_served_while_a_huge_prompt_is_tokenized(drive):
-    with drive(context=10**5) as (client, _), ThreadPoolExecutor() as threads:
+    """Tokenizing stops at the context's length, so that is large too."""
+    with drive(context=600_000) as (client, _), ThreadPoolExecutor() as threads:
         stream = client.stream("a")
         huge = threads.submit(client.generate, "Hello world " * 420_000)
         served = 0
