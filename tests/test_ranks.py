@@ -6,8 +6,8 @@ from transformers import LlamaForCausalLM
 
 from oarlock.core.errors import OarlockError
 from tests.support.checkpoints import write_tiny_llama
-from tests.support.families import write_family
-from tests.support.logprobs import assert_logprobs_agree, assert_mixture_agrees
+from tests.support.families import MIXTURES, write_family, write_mixture
+from tests.support.logprobs import assert_as_accurate_as_transformers, assert_logprobs_agree
 
 PROMPT = list(range(5, 25))
 SHAPE = {"vocab_size": 1001, "hidden_size": 384, "num_attention_heads": 6}
@@ -35,10 +35,11 @@ def test_the_peer_all_reduce_matches_transformers(serve, tmp_path, ranks):
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("family", ["qwen3.5", "qwen3-moe", "deepseek-v3"])
 def test_recurrent_expert_and_latent_models_match_transformers(serve, tmp_path, family, ranks, all_reduce):
-    model = write_family(family, tmp_path)
+    model = write_mixture(family, tmp_path, exact=False) if family in MIXTURES else write_family(family, tmp_path)
     sizes = {"gpus": ranks, "share_gpu": True, "kv_tokens": 2048, "max_streams": 4, "step_tokens": 64}
     with serve(tmp_path, device="cuda", all_reduce=all_reduce, **sizes) as client:  # Steps of 64 tokens, then 15.
-        assert_mixture_agrees(model, PROMPT * 4, client.score(token_ids=PROMPT * 4).logprobs, exact=False)
+        logprobs = client.score(token_ids=PROMPT * 4).logprobs
+    assert_as_accurate_as_transformers(model, PROMPT * 4, logprobs, exact=False)
 
 
 def test_the_peer_all_reduce_is_refused_on_a_cpu(serve, tmp_path):
