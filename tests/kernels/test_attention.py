@@ -65,8 +65,8 @@ class Case:
         spec = AttentionSpec(shape.queries.stop, shard.kv.stop, key_dim, value_dim, key_dim**-0.5, rope)
         spec = replace(spec, window=shape.window, softcap=shape.softcap, value_norm=shape.norms)
         gains = [rig.random(key_dim) if shape.norms else None for _ in range(2)]
-        if shape.norms_across:
-            gains = [rig.random(len(heads), key_dim) for heads in (shape.queries, shard.kv)]
+        if shape.norms_across:  # `qkv` counts other ranks' heads as zeros, which makes these heads larger.
+            gains = [rig.random(len(heads), key_dim, scale=0.6) for heads in (shape.queries, shard.kv)]
         sinks = rig.random(len(shape.queries), scale=3) + 3 if shape.sinks else None
         extras = sinks, shape.gated, shape.growth, shape.kv_scales
         self.heads = Heads(spec, shard, rope_angles(rope, CONTEXT, "cpu"), 1e-3, *gains, *extras)
