@@ -11,6 +11,7 @@ from oarlock.core.arithmetic import round_up
 from oarlock.core.plan import Admission, StepLimits, mask_words
 from oarlock.core.requests import Sampling
 from oarlock.kernels.buffers import Buffers
+from oarlock.kernels.cuda.runtime.constants import constant
 from oarlock.kernels.limits import LISTED_TOP_K
 from oarlock.kernels.state import ID, RESULT, LogitsShard, Masks, Purpose, StepShape
 from oarlock.runner.slots import Slots
@@ -146,6 +147,11 @@ def test_a_draft_token_comes_with_its_alternate_and_their_gap(target):
     state = rig.reference.state
     assert (state.alternates.sum(1) != state.history[:, LENGTH - 1]).all() and state.alternates.any()
     assert (state.gaps.sum(1) > 0).sum() > 9
+
+
+def test_the_runner_and_the_kernels_list_the_same_top_k():
+    """If the kernels listed fewer, top-p would weigh the wrong tokens."""
+    assert constant("LISTED_TOP_K") == LISTED_TOP_K
 
 
 def sample_in_shards(rig, backend, admissions, logits, cuts, token_limit, softcap, purpose, before=lambda rank: None):
